@@ -1,0 +1,84 @@
+"""The small interfaces that the phase loop is written against."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from autotune.types import (
+    Floats,
+    Input,
+    Learned,
+    Lesson,
+    Progress,
+    Prompt,
+    Reply,
+    Request,
+    Rollouts,
+    Seeds,
+    Verdict,
+)
+
+
+class Model(Protocol):
+    """A frozen model. Each result depends on the arguments alone."""
+
+    def greedy(self, inputs: Sequence[Input]) -> Rollouts: ...
+
+    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
+        """One rollout for each of `seeds[i, :]` on input i, flattened row by row."""
+
+    def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats: ...
+
+
+class Student(Protocol):
+    """The base learner. Each model that it trains is a folder."""
+
+    shard_size: int
+    """The most prompts that it is handed at once: the unit of progress and of parallel work."""
+
+    first_quota: int
+    """The fewest traces that are worth a training run."""
+
+    def load(self, folder: Path | None) -> Model:
+        """The model in `folder`, or the untrained one. Cheap when it was loaded before."""
+
+    def train(self, lesson: Lesson, folder: Path) -> Learned: ...
+
+
+class Verifier(Protocol):
+    instruction: str
+    """A sentence that asks a model for an answer form that this verifier reads."""
+
+    def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
+        """Judge stated answers, one for each prompt. A fault is the verdict "error", not an exception."""
+
+    def normalise(self, answer: str) -> str:
+        """The form under which votes for `answer` are pooled."""
+
+
+class Ledger(Protocol):
+    """One round's view of the trace store and of the run's dollar budget."""
+
+    def find(self, keys: Sequence[str], max_tokens: int) -> dict[str, Reply]:
+        """The stored replies, less those that were cut off below `max_tokens`."""
+
+    def keep(self, key: str, max_tokens: int, reply: Reply) -> None:
+        """Durably store a reply that cost no money."""
+
+
+class Generator(Protocol):
+    """Whatever writes traces: a server, a local model, a function or a column."""
+
+    def probe(self) -> None:
+        """Raise `InputError` if it cannot work. Spends nothing."""
+
+    def generate(self, requests: Sequence[Request], ledger: Ledger, progress: Progress) -> list[Reply | None]:
+        """One reply for each request, or None where the budget did not allow it."""
+
+
+class PromptSet(Protocol):
+    """Prompts in a fixed order, read a shard at a time."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, positions: Sequence[int]) -> list[Prompt]: ...

@@ -1,0 +1,112 @@
+"""The values that pass between curricula, sources, students and verifiers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bools = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Seeds = NDArray[np.uint64]
+
+Messages = list[dict[str, str]]
+Input = str | Messages
+"""What a model is shown: plain text, or chat messages with `role` and `content`."""
+
+Verdict = Literal["correct", "wrong", "no_answer", "error"]
+Finish = Literal["complete", "cut_off", "refused", "failed"]
+Progress = Callable[[int, int], None]
+"""Called with (done, total) as long work advances."""
+
+
+def silent(done: int, total: int) -> None:
+    """The `Progress` that nobody watches."""
+
+
+def as_messages(prompt: Input) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_answer(reasoning: str, answer: str) -> str:
+    """A trace that ends by stating its answer in the form that every verifier reads."""
+    return f"{reasoning}\nAnswer: {answer}" if reasoning else f"Answer: {answer}"
+
+
+class Prompt(NamedTuple):
+    """A row of a prompt set. Models are given `input` and nothing else."""
+
+    id: int  # names the row; unsigned, 64 bits
+    key: int  # names its content: equal to `id`, except among a built-in problem's repeats
+    input: Input
+    answer: str | None = None  # gold
+    trace: str | None = None  # what the `recorded` teacher would reveal
+    extra: Mapping[str, Any] | None = None  # the other columns, for a `python` verifier
+
+
+class Rollouts(NamedTuple):
+    """What a model wrote, as columns: this is the hot path, so there is no object for each text."""
+
+    texts: list[str]
+    cut_off: Bools  # hit the token limit, or the prompt left no room
+    log_probs: Floats | None = None  # of each sampled text, where the model knows it
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    sample: int  # 0 for a prompt's first try
+
+
+class Reply(NamedTuple):
+    """A teacher's or reference's answer to one `Request`."""
+
+    text: str  # reasoning that came in a field of its own leads, as <think>...</think>
+    finish: Finish = "complete"
+    cause: str = ""  # why it failed or was refused
+    log_prob: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    hidden_tokens: int = 0  # reasoning that was billed and not sent
+    usd: float = 0.0  # its price, whether paid now or found in the trace store
+
+
+class Charge(NamedTuple):
+    """A request that was really sent, and what it is taken to have cost."""
+
+    request: str  # its key in the trace store
+    usd: float
+    settled: bool  # False: its fate or usage is unknown, so `usd` is the reservation
+
+
+class Example(NamedTuple):
+    """One prompt to learn. The loss is weight * -log sum(p(target | input) for target in targets)."""
+
+    input: Input
+    targets: tuple[str, ...]
+    weight: float = 1.0
+    fresh: bool = True  # the model that training starts from has not seen it
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One call of the base learner."""
+
+    examples: Sequence[Example]
+    start: Path | None  # the model to train on from; None is the untrained student
+    seed: int
+    scratch: Path  # survives an interruption: checkpoints go here
+    progress: Progress = silent
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A student's account of a `Lesson`."""
+
+    loss: float | None = None
+    steps: int = 0
+    n_too_long: int = 0  # examples left out because they exceed the context
+    fitted: bool = True  # False: more training on the same examples is likely to help
+    note: str = ""  # anything else that shaped the result, such as a batch shrunk for memory

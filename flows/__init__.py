@@ -1,0 +1,1 @@
+"""The phase loop as a Prefect flow, and what starts it."""

@@ -1,0 +1,1 @@
+"""Everything on disk: run folders, prompt files, the trace store and the MLflow mirror."""
