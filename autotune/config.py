@@ -20,6 +20,7 @@ def _folder_or_hub_name(model: str, info: ValidationInfo) -> str:
 File = Annotated[Path, AfterValidator(_beside_config)]
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_hub_name)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+Template = Annotated[str, Field(pattern=r"\{prompt\}")]
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
@@ -100,7 +101,7 @@ class Chat(Section):
 
     system: str | None = None
     """The system prompt."""
-    template: Annotated[str, Field(pattern=r"\{prompt\}")] | None = None
+    template: Template | None = None
     """The user's turn, with `{prompt}` in it. The default asks for reasoning and the verifier's answer form."""
     max_tokens: Count = 4096
     """The longest reply."""
@@ -217,6 +218,8 @@ class HuggingFaceStudent(NeuralStudent):
     """The Hub revision. A run keeps to the one that it started with."""
     lora_rank: Count = 16
     """The rank of the adapter."""
+    template: Template | None = None
+    """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
 
 
 class PythonStudent(Section):

@@ -27,8 +27,14 @@ def silent(done: int, total: int) -> None:
     """The `Progress` that nobody watches."""
 
 
-def as_messages(prompt: Input) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def as_messages(prompt: Input, template: str | None = None, system: str | None = None) -> Messages:
+    """`prompt` as a chat. `template` wraps its last turn; `system` leads it unless it has its own."""
+    *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if template:
+        last = {**last, "content": template.replace("{prompt}", last["content"])}
+    if system and not (earlier and earlier[0]["role"] == "system"):
+        earlier.insert(0, {"role": "system", "content": system})
+    return [*earlier, last]
 
 
 def with_answer(reasoning: str, answer: str) -> str:

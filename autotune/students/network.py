@@ -1,0 +1,103 @@
+"""A causal language model at the level of tokens: generate, and score continuations."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from autotune.errors import InputError
+from autotune.students.decoding import Decoded, FastDecoder, StockDecoder, decode
+from autotune.students.tree import Tokens, Tree, by_tokens, logits_at, tree_attention
+from autotune.types import Ints, Seeds
+
+Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
+
+
+def pick_device(name: str) -> torch.device:
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError(f'device = "{name}", but torch finds no CUDA device here. Use "auto".')
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+
+
+def pick_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+    return torch.bfloat16 if native else torch.float32
+
+
+class Network:
+    def __init__(self, module: Any, fast: bool = True) -> None:
+        self.module = module.eval()
+        config = module.config.get_text_config()
+        self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
+        heads = getattr(config, "num_attention_heads", 1)
+        key_width = getattr(config, "num_key_value_heads", None) or heads
+        key_width *= getattr(config, "head_dim", None) or config.hidden_size // heads
+        # Batch sizes follow from the hardware's totals, never from what is free, so that results repeat.
+        on_gpu = module.device.type == "cuda"
+        memory = torch.cuda.get_device_properties(module.device).total_memory // 4 if on_gpu else 3 << 30
+        self.cache_tokens = memory // (2 * config.num_hidden_layers * key_width * module.dtype.itemsize)
+        self.chunk_tokens = 8192 if on_gpu else max(1024, (1 << 20) // config.hidden_size)
+        windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+        self.fast_length = min(filter(None, windows), default=np.inf) if fast and self._fast_path_agrees() else 0
+
+    @torch.inference_mode()
+    def generate(
+        self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float = 1.0
+    ) -> list[Decoded]:
+        """One continuation for each prompt; none for a prompt whose limit leaves no room."""
+        results = [Decoded([], False, 0.0)] * len(prompts)
+        order = sorted(np.flatnonzero(limits > 0), key=lambda i: (len(prompts[i]), prompts[i]))
+        sizes = [len(prompts[i]) + limits[i] for i in order]
+        for batch in by_tokens(sizes, self.cache_tokens):
+            fast = max(sizes[batch]) <= self.fast_length
+            decoder = FastDecoder(self.module, self.chunk_tokens) if fast else StockDecoder(self.module)
+            rows = sorted(order[batch], key=prompts.__getitem__)
+            own_seeds = None if seeds is None else seeds[rows]
+            decoded = decode(decoder, [prompts[i] for i in rows], limits[rows], stops, own_seeds, temperature)
+            for i, result in zip(rows, decoded, strict=True):
+                results[i] = result
+        return results
+
+    def attention_for(self, pairs: Sequence[Pair]) -> AbstractContextManager[None]:
+        """Hold this around `log_probs`, and around its backward pass, which may run the layers again."""
+        fast = max(len(prompt) + len(target) for prompt, target in pairs) <= self.fast_length
+        return tree_attention(self.module) if fast else nullcontext()
+
+    def log_probs(self, pairs: Sequence[Pair]) -> Tensor:
+        """log p(continuation | prompt) for each pair, with gradients. Prompt tokens carry no loss."""
+        device = self.module.device
+        sequences = [prompt + target[:-1] for prompt, target in pairs]
+        owners = torch.repeat_interleave(torch.tensor([len(target) for _, target in pairs], device=device))
+        places = torch.tensor([len(p) - 1 + t for p, target in pairs for t in range(len(target))], device=device)
+        if self.module.config._attn_implementation == "autotune":
+            tree = Tree(sequences, device)
+            logits = logits_at(self.module, tree, tree.tokens, tree.positions, tree.paths[owners, places])
+        else:
+            padded = pad_sequence([torch.tensor(sequence, device=device) for sequence in sequences], batch_first=True)
+            logits = self.module(input_ids=padded, use_cache=False).logits[owners, places].float()
+        labels = torch.tensor([token for _, target in pairs for token in target], device=device)
+        losses = cross_entropy(logits, labels, reduction="none")
+        return -losses.new_zeros(len(pairs)).index_add(0, owners, losses)
+
+    @torch.no_grad()
+    def _fast_path_agrees(self) -> bool:
+        """Try both paths on a few tokens. State-space layers, ALiBi and attention sinks fail here."""
+        prompts, device = [[5, 9, 3, 7, 11], [5, 9, 8], [6, 4, 10, 3]], self.module.device
+        tokens, rows = torch.tensor([12, 13], device=device), torch.tensor([2, 1], device=device)
+        stock, fast = StockDecoder(self.module), FastDecoder(self.module, self.chunk_tokens)
+        expected = torch.cat([stock.start(prompts), stock.step(tokens, rows)]).log_softmax(1)
+        try:
+            found = torch.cat([fast.start(prompts), fast.step(tokens, rows)]).log_softmax(1)
+        except Exception:  # an architecture that does not pass the layout on can fail in any way
+            return False
+        tolerance = 1e-3 if self.module.dtype == torch.float32 else 0.05
+        return bool(fast.cache) and bool(((found - expected).abs().mean(1) <= tolerance * expected.std(1)).all())
