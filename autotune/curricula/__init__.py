@@ -1,0 +1,21 @@
+"""Curricula decide which prompts to accept, how models combine, and when to stop."""
+
+from autotune.config import Config, Method
+from autotune.curricula.base import Certify, Curriculum, Move
+from autotune.curricula.boosted import AutoTune, AutoTuneStochastic
+from autotune.curricula.growing import Counterexample, FilterOnce, Uniform
+
+__all__ = ["CURRICULA", "Certify", "Curriculum", "Move", "build_curriculum"]
+
+CURRICULA: dict[Method, type[Curriculum]] = {
+    "counterexample": Counterexample,
+    "uniform": Uniform,
+    "filter-once": FilterOnce,
+    "answer-only": Uniform,  # with gold answers as its source
+    "autotune": AutoTune,
+    "autotune-stochastic": AutoTuneStochastic,
+}
+
+
+def build_curriculum(config: Config) -> Curriculum:
+    return CURRICULA[config.method](config)

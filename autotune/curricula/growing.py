@@ -1,0 +1,137 @@
+"""The methods that grow one model: `counterexample`, and the baselines that it is measured against.
+
+They differ only in which model screens the pool and how fast the quota grows. Training and stopping
+are the same for all, so a comparison between them is fair.
+"""
+
+import math
+from dataclasses import replace
+
+from autotune.certificate import noise
+from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
+from autotune.history import UNTRAINED, History, Plan, Round, StopReason
+
+PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late learner
+
+
+def _gain(earlier: Round, later: Round) -> float:
+    """How far validation error fell, in units of its sampling noise."""
+    noises = (noise(round.measured.n_wrong, round.measured.n_scored) for round in (earlier, later))
+    return (earlier.measured.error - later.measured.error) / math.hypot(*noises)
+
+
+class Uniform(Curriculum):
+    """Next-token prediction on prompts as they come: Proposition 3.1, or Algorithm 4 with a reference."""
+
+    can_tighten = True
+
+    def judges(self, history: History) -> tuple[int, ...]:
+        return ()
+
+    def quota(self, history: History, n_asked: int) -> int:
+        return max(history.configured.first_quota // 4, math.ceil(n_asked / 4))
+
+    def pool_size(self) -> int:
+        return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))
+
+    def next(self, history: History, bar: float) -> Move:
+        rounds = history.current
+        if not rounds:  # see where the student stands before spending
+            return replace(self._plan(history, bar), train_more=not history.rounds)
+        last, certificate = rounds[-1], history.certificate_of(rounds[-1].members)
+        if certificate and certificate.scored.error_bound <= self.config.epsilon:
+            return self.finish(history, last.members, "certified")
+        if not certificate and self._worth_a_look(history, bar):
+            return self.finish(history, last.members, "certified")
+        plan = self._plan(history, bar)
+        same_phase = last.plan.round > history.stopped_after
+        if same_phase and self._worth_training_more(rounds):
+            return replace(plan, phase=last.plan.phase, judges=last.plan.judges, accept=last.plan.accept, train_more=True)
+        if reason := source_stop(history) or self._reason_to_stop(history):
+            return self.finish(history, self._best(rounds).members, reason)
+        if same_phase and not any(round.plan.quota for round in rounds):
+            plan = replace(plan, phase=last.plan.phase)
+        return self._buying(history, plan)
+
+    def _plan(self, history: History, bar: float) -> Plan:
+        last = history.rounds[-1] if history.rounds else None
+        model = last.trained.model if last else UNTRAINED
+        return Plan(
+            round=len(history.rounds),
+            phase=last.plan.phase + 1 if last else 0,
+            edition=history.edition.number,
+            start=history.current[-1].queried.cursor % history.edition.n_pool if history.current else 0,
+            base=model,
+            fallback=model,
+            bar=bar,
+            min_wrong=64 if last and last.n_traces >= PLATEAU_FLOOR else 32,  # a plateau is a finer judgement
+        )
+
+    def _buying(self, history: History, plan: Plan) -> Plan:
+        n_asked = sum(round.queried.n_served for round in history.rounds)
+        first = self.config.weak_size or history.configured.first_quota
+        quota = affordable(history, self.quota(history, n_asked) if n_asked else first)
+        judges = self.judges(history)
+        error = next(r.measured.error for r in reversed(history.rounds) if not judges or r.members == judges)
+        return replace(
+            plan,
+            quota=quota,
+            length=history.edition.n_pool,
+            shard=shard_size(history, quota, error, screened=bool(judges)),
+            judges=judges,
+            accept=(1.0, 0.0) if judges else (1.0,),
+        )
+
+    def _worth_a_look(self, history: History, bar: float) -> bool:
+        """Validation meets the bar, and something has changed since the last look, which spent part of delta."""
+        last = history.rounds[-1]
+        if last.measured.error > bar:
+            return False
+        if not history.certificates or history.certificates[-1].look.edition != history.edition.number:
+            return True
+        looked_at = history.rounds[history.certificates[-1].after_round]
+        return last.measured.error < looked_at.measured.error or last.n_traces >= 1.1 * looked_at.n_traces
+
+    def _worth_training_more(self, rounds: list[Round]) -> bool:
+        """Training is cheaper than traces. Once it stops helping, try it again when the traces have doubled."""
+        last = rounds[-1]
+        if last.trained.fitted:
+            return False
+        extra = [i for i, round in enumerate(rounds) if i and round.plan.train_more]
+        if not extra:
+            return True
+        before, after = rounds[extra[-1] - 1], rounds[extra[-1]]
+        return _gain(before, after) > 1 or last.n_traces >= max(1, 2 * after.n_traces)
+
+    def _reason_to_stop(self, history: History) -> StopReason | None:
+        rounds = history.current
+        purchases = [round for round in rounds if round.plan.quota]
+        if self.config.phases and len({round.plan.phase for round in purchases}) >= self.config.phases:
+            return "phases_done"
+        if purchases and purchases[-1].sampled.n_selected == 0 and purchases[-1].plan.round >= history.changed_at:
+            return "pool_exhausted"
+        n_traces = rounds[-1].n_traces
+        early = [round for round in rounds if 4 * round.n_traces <= n_traces]
+        late = rounds[len(early) :]
+        if n_traces >= PLATEAU_FLOOR and early and late and all(_gain(early[-1], round) <= 1 for round in late):
+            return "plateau"
+        return None
+
+    def _best(self, rounds: list[Round]) -> Round:
+        """The latest model, unless an earlier one is better by more than chance."""
+        lowest = min(rounds, key=lambda round: round.measured.error)
+        return next(round for round in reversed(rounds) if _gain(round, lowest) <= 1)
+
+
+class FilterOnce(Uniform):
+    """What practitioners do: buy, in random order, the prompts that the starting student fails."""
+
+    def judges(self, history: History) -> tuple[int, ...]:
+        return history.rounds[0].members
+
+
+class Counterexample(Uniform):
+    """The paper's loop with the simplest weight: accept a prompt when the latest model gets it wrong."""
+
+    def judges(self, history: History) -> tuple[int, ...]:
+        return history.rounds[-1].members

@@ -1,0 +1,121 @@
+"""When a model counts as right on a prompt, and how an ensemble answers.
+
+`Greedy` is Algorithm 1's rule and `Sampled` is Algorithm 3's. A vote sees answers alone, never the
+verifier's verdict or the gold answer.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+from scipy.special import bdtr, comb
+
+from autotune.panel import Panel, Replies
+from autotune.types import Bools, Floats, Ints
+from autotune.verifiers.grader import answers_of
+
+
+class Rule(Protocol):
+    def passes(self, panel: Panel, model: int, rows: Ints) -> Bools:
+        """Whether `model` counts toward the rank of each of these prompts."""
+
+    def vote(self, panel: Panel, members: Sequence[int]) -> Replies: ...
+
+    def spread(self, panel: Panel, members: Sequence[int]) -> Ints | None:
+        """For a mixture: how many of `SPREAD_SAMPLES` draws are right on each prompt."""
+
+
+def plurality(panel: Panel, n_voters: int, cast: Callable[[int, Ints], Replies]) -> Replies:
+    """The most frequent normalised answer; the earliest wins a tie. Prompts leave as soon as they are decided."""
+    if n_voters == 1:
+        return cast(0, panel.everyone)
+    codes = np.full((len(panel.prompts), n_voters), -1)  # -1 abstains
+    support = np.zeros(codes.shape, np.int64)
+    answers, texts = np.full(codes.shape, None), np.full(codes.shape, "", object)
+    forms: dict[str, int] = {}
+    live = panel.everyone
+    for v in range(n_voters):
+        ballots = cast(v, live)
+        answers[live, v], texts[live, v] = ballots.answers, ballots.texts
+        stated = dict.fromkeys(answer for answer in ballots.answers if answer is not None)
+        coded: dict[str | None, int] = {a: forms.setdefault(panel.verifier.normalise(a), len(forms)) for a in stated}
+        codes[live, v] = [coded.get(answer, -1) for answer in ballots.answers]
+        same = (codes[live] == codes[live, v, None]) & (codes[live] >= 0)
+        support[live] += same
+        support[live, v] = same.sum(1)
+        if 2 * (v + 1) > n_voters:
+            leader = codes[live, support[live].argmax(1)]
+            runner_up = np.where(codes[live] == leader[:, None], 0, support[live]).max(1)
+            live = live[support[live].max(1) <= runner_up + n_voters - v - 1]
+            if not len(live):
+                break
+    winners = (panel.everyone, support.argmax(1))
+    return Replies(answers[winners].tolist(), texts[winners].tolist())
+
+
+class Greedy:
+    def passes(self, panel: Panel, model: int, rows: Ints) -> Bools:
+        replies = panel.greedy(model, rows)
+        if len(rows) == len(panel.prompts):
+            panel.known[model] = replies
+        return panel.correct(rows, replies.answers)
+
+    def vote(self, panel: Panel, members: Sequence[int]) -> Replies:
+        return plurality(panel, len(members), lambda v, rows: panel.greedy(members[v], rows))
+
+    def spread(self, panel: Panel, members: Sequence[int]) -> None:
+        return None
+
+
+SPREAD_SAMPLES = 64
+
+
+class Sampled:
+    M = 40  # the fewest rollouts that meet both conditions, in the paper's C.2.2 and C.2.4
+    NEEDED = 36  # 9/10 of them: equation 17
+
+    def __init__(self, epsilon: float) -> None:
+        self.n_votes = next(n for n in count(1, 2) if bdtr(n // 2, n, 3 / 5) <= epsilon)  # Remark 3.7
+
+    def passes(self, panel: Panel, model: int, rows: Ints) -> Bools:
+        right, drawn = np.zeros((2, len(rows)), np.int64)
+        while True:
+            # The most rollouts that cannot overshoot the decision; first just one, in case the model is certain.
+            more = np.minimum(self.NEEDED - right, self.M - self.NEEDED + 1 - (drawn - right))
+            more[drawn == 0] = 1
+            if more.max() <= 0:
+                return right >= self.NEEDED
+            for size in np.unique(more[more > 0]):
+                group = np.flatnonzero(more == size)
+                seeds = panel.seeds(rows[group], drawn[group, None] + np.arange(size), "rank", model)
+                rollouts = panel.sample(model, rows[group], seeds)
+                correct = panel.correct(rows[group].repeat(size), answers_of(rollouts)).reshape(-1, size).sum(1)
+                certain = size == 1 and rollouts.log_probs is not None and (rollouts.log_probs == 0) & (drawn[group] == 0)
+                right[group] += correct * np.where(certain, self.M, 1)
+                drawn[group] += np.where(certain, self.M, size)
+
+    def vote(self, panel: Panel, members: Sequence[int]) -> Replies:
+        return plurality(panel, self.n_votes, lambda v, rows: mixture(panel, members, rows, np.array([v]), "vote"))
+
+    def spread(self, panel: Panel, members: Sequence[int]) -> Ints:
+        replies = mixture(panel, members, panel.everyone, np.arange(SPREAD_SAMPLES), "spread")
+        return panel.correct(panel.everyone.repeat(SPREAD_SAMPLES), replies.answers).reshape(-1, SPREAD_SAMPLES).sum(1)
+
+
+def mixture(panel: Panel, members: Sequence[int], rows: Ints, samples: Ints, purpose: str) -> Replies:
+    """Draws from the uniform mixture of `members`, flattened row by row."""
+    chosen = np.array(members)[panel.seeds(rows, samples, purpose, "member").ravel() % len(members)]
+    seeds, rows = panel.seeds(rows, samples, purpose).reshape(-1, 1), rows.repeat(len(samples))
+    answers, texts = np.full((2, len(rows)), None)
+    for model in np.unique(chosen).tolist():
+        own = np.flatnonzero(chosen == model)
+        rollouts = panel.sample(model, rows[own], seeds[own])
+        answers[own], texts[own] = answers_of(rollouts), rollouts.texts
+    return Replies(answers.tolist(), texts.tolist())
+
+
+def pass_at_k(right: Ints) -> Floats:
+    """The unbiased estimate, for k = 1, 2, 4, ... up to half of `SPREAD_SAMPLES`."""
+    k = 2 ** np.arange(int(np.log2(SPREAD_SAMPLES)))
+    return 1 - (comb(SPREAD_SAMPLES - right[:, None], k) / comb(SPREAD_SAMPLES, k)).mean(0)

@@ -1,0 +1,114 @@
+"""The verifiers that compare canonical forms, and so cannot hang: `exact`, `number` and `choice`."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from autotune.types import Prompt, Verdict
+from autotune.verifiers.extract import tidy
+
+
+@lru_cache(1 << 14)
+def plain(answer: str) -> str:
+    """Without letter case, spacing, a final full stop or Unicode form. Superscripts stay: 2³ is not 23."""
+    text = unicodedata.normalize("NFC", tidy(answer).casefold())
+    if not text.isascii():
+        lossy = ("<super>", "<sub>", "<fraction>")
+        text = "".join(
+            c if unicodedata.decomposition(c).startswith(lossy) else unicodedata.normalize("NFKC", c) for c in text
+        ).translate(str.maketrans("’‘“”−", "''\"\"-"))
+    return " ".join(text.split())
+
+
+class Exact:
+    instruction = 'End with a line of the form "Answer: X", where X is the answer alone.'
+
+    def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
+        return [self.judge(prompt.answer or "", answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def judge(self, gold: str, answer: str) -> Verdict:
+        return "correct" if plain(gold) == plain(answer) else "wrong"
+
+    def normalise(self, answer: str) -> str:
+        return plain(answer)
+
+
+class Quantity(NamedTuple):
+    value: Fraction
+    percent: bool
+    unit: str
+
+
+_DECORATION = re.compile(r"\\?\$|[€£¥]|\*\*|\\[,!;]|\\[()]|^[a-z] ?= ?")
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3})?"
+_QUANTITY = re.compile(
+    rf"""(?P<sign>[-+]?)\ ?
+    (?: (?:(?P<whole>\d+)\ )? (?P<over>{_DECIMAL.replace(" ", "[ ]")})\ ?/\ ?(?P<under>\d+(?:\.\d+)?)
+      | (?P<decimal>{_DECIMAL.replace(" ", "[ ]")}) )
+    (?P<percent>\ ?(?:%|percent\b))? (?:\ (?P<scale>hundred|thousand|million|billion|trillion)\b)?
+    (?P<unit> \ ?°[cf]? | (?:km|kg|cm|mm|ml|mg|mph|lbs?|ft)\b | \ [^\W\d_][^\d\\+*=<>]* )?""",
+    re.VERBOSE,
+)
+_SCALES = {None: 1, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_NOT_A_UNIT = re.compile(
+    r"\b(?:or|not|and|but|maybe|plus|minus|squared|cubed|factorial|pi|π|dozen|half|halves|thirds?|wrong|incorrect)\b|\?|^[ikxy]$"
+)
+
+
+@lru_cache(1 << 14)
+def quantity(answer: str) -> Quantity | None:
+    """One number, read exactly, with an optional unit. Ranges, hedges and expressions are not numbers."""
+    if len(answer) > 1000:
+        return None
+    text = plain(answer).replace("{,}", ",").replace(r"\%", "%").replace("\\ ", " ")
+    text = re.sub(r"\\(?:text|mathrm)\{([^{}]*)\}", r" \1", text)
+    text = re.sub(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}", r" \1/\2", text)
+    found = _QUANTITY.fullmatch(" ".join(_DECORATION.sub("", text).split()))
+    if not found or _NOT_A_UNIT.search(unit := (found["unit"] or "").strip()):
+        return None
+    if (under := Fraction(found["under"] or 1)) == 0:
+        return None
+    value = int(found["whole"] or 0) + Fraction(re.sub("[, ]", "", found["decimal"] or found["over"])) / under
+    return Quantity(value * _SCALES[found["scale"]] * (-1 if found["sign"] == "-" else 1), bool(found["percent"]), unit)
+
+
+class Number(Exact):
+    instruction = 'End with a line of the form "Answer: X", where X is the number alone, without units.'
+
+    def judge(self, gold: str, answer: str) -> Verdict:
+        expected, found = quantity(gold), quantity(answer)
+        if expected is None:
+            return "error"
+        if found is None or found[:2] != expected[:2]:
+            return "wrong"
+        units = {unit.removesuffix("s") for unit in (expected.unit, found.unit) if unit}
+        return "correct" if len(units) <= 1 else "wrong"
+
+    def normalise(self, answer: str) -> str:
+        found = quantity(answer)
+        return f"{found.value}{'%' * found.percent}" if found else plain(answer)
+
+
+_CHOICE = re.compile(r"(?:(?:option|choice) )?[(\[]?([a-z])(?:[)\].:]+(?: (.*))?| (?:[-–] |\()(.*))?")
+_ANOTHER_CHOICE = re.compile(r"^(?:or|and)\b|(?<!\w)\(?[a-z]\)|\b(?:or|and) [b-z]\b")
+
+
+def letter(answer: str) -> str | None:
+    """The one option that `B`, `(b)` or `B. Paris` names."""
+    found = _CHOICE.fullmatch(plain(answer).replace("**", ""))
+    return found[1] if found and not _ANOTHER_CHOICE.search(found[2] or found[3] or "") else None
+
+
+class Choice(Exact):
+    instruction = 'End with a line of the form "Answer: X", where X is the letter of your choice.'
+
+    def judge(self, gold: str, answer: str) -> Verdict:
+        if letter(gold) is None:
+            return "error"
+        return "correct" if letter(gold) == letter(answer) else "wrong"
+
+    def normalise(self, answer: str) -> str:
+        return letter(answer) or plain(answer)
