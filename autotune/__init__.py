@@ -1,1 +1,40 @@
-"""AutoTune: buy reasoning traces only where the student fails, and stop at a certified error."""
+"""AutoTune: buy reasoning traces only where the student fails, and stop at a certified error.
+
+    result = autotune.run("autotune.toml")
+    autotune.load(result.name).predict(["..."])
+
+The functions are imported on first use, so that a student imports without Prefect, MLflow or polars.
+"""
+
+import importlib
+import os
+from typing import Any
+
+from autotune.errors import AutoTuneError, InputError
+
+# These libraries read their settings when they are imported. No telemetry leaves the machine.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+_HOMES = {
+    "run": "autotune.flows.launch",
+    "resume": "autotune.flows.launch",
+    "compare": "autotune.flows.compare",
+    "plan": "autotune.flows.plan",
+    "load": "autotune.flows.tuned",
+    "grade": "autotune.flows.grade",
+    "audit": "autotune.flows.audit",
+}
+__all__ = ["AutoTuneError", "InputError", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

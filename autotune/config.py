@@ -1,7 +1,9 @@
 """What a config may say. docs/config.md is generated from these models."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -9,12 +11,12 @@ Method = Literal["counterexample", "uniform", "autotune", "autotune-stochastic",
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return (Path((info.context or {}).get("folder", ".")) / path.expanduser()).resolve()
+    return Path(os.path.normpath(Path((info.context or {}).get("folder", ".")).absolute() / path.expanduser()))
 
 
 def _folder_or_hub_name(model: str, info: ValidationInfo) -> str:
     local = _beside_config(Path(model), info)
-    return str(local) if local.is_dir() else model
+    return str(local) if info.context and local.is_dir() else model
 
 
 File = Annotated[Path, AfterValidator(_beside_config)]
@@ -27,7 +29,9 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, serialize_by_alias=True
+    )
 
 
 class Prompts(Section):
@@ -113,7 +117,7 @@ class OpenAI(Chat):
     """The model's name on the server."""
     base_url: Annotated[str, Field(pattern=r"^https?://")] = "https://api.openai.com/v1"
     """Any OpenAI-compatible server."""
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] = "OPENAI_API_KEY"
     """The environment variable that holds the key."""
     usd_per_mtok: Prices | None = None
     """Dollars for a million tokens: `{ input = 0.55, output = 2.19 }`."""
@@ -132,7 +136,18 @@ class OpenAI(Chat):
     timeout: Annotated[float, Field(gt=0)] = 600.0
     """Seconds to wait for one reply."""
     batch: bool = False
-    """Use the Batch API: about half the price, and up to a day a round."""
+    """Use the Batch API: about half the price, and up to a day a round. Give its prices in `usd_per_mtok`."""
+
+    @model_validator(mode="after")
+    def _nothing_escapes_the_budget(self) -> Self:
+        address = urlsplit(self.base_url)
+        if address.username or address.query:
+            raise ValueError("base_url must not hold a key or a query: put the key in the variable api_key_env names")
+        if owned := {"model", "messages", "n", "best_of", "stream", "max_tokens", "max_completion_tokens"} & {
+            *self.extra
+        }:
+            raise ValueError(f"extra must not set {', '.join(sorted(owned))}: the cost of a request depends on it")
+        return self
 
 
 class HuggingFace(Chat):
@@ -183,7 +198,7 @@ class SelfReference(_Reference):
 
 class BuiltinReference(_Reference):
     kind: Literal["builtin"]
-    coverage: Annotated[float, Field(ge=1)] | None = 64.0
+    coverage: Annotated[float, Field(ge=1)] = 64.0
     """C_seq: the right trace has probability 1/coverage."""
     uncovered: Share = 0.0
     """The share of prompts on which the right trace has no probability at all."""

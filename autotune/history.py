@@ -36,6 +36,7 @@ class Edition:
     number: int
     digest: str  # of the distinct prompts and answers
     fingerprint: str  # of everything that was read, traces and groups included
+    n_prompts: int
     n_pool: int
     n_validation: int
     n_certificate: int
@@ -87,6 +88,7 @@ class Sampled:
 class Queried:
     n_served: int  # selected prompts dealt with before any halt
     cursor: int
+    n_asked: int  # prompts that went to the source
     n_kept: int  # prompts that gained a trace
     n_uncovered: int  # prompts given up on: the eta of Remark 4.4
     n_cot: int
@@ -97,7 +99,6 @@ class Queried:
     usd_standalone: float
     n_hidden: int  # replies whose reasoning was billed and withheld
     halt: Literal["budget", "source_failing"] | None = None
-    note: str = ""
 
 
 @dataclass(frozen=True)

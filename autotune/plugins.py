@@ -1,7 +1,11 @@
 """The user's own code, named in a config as "module:name"."""
 
+import ast
+import hashlib
 import importlib
+import inspect
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +27,12 @@ def load_object(spec: str, folder: Path) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{module.__file__} defines no {name!r}. Correct {spec!r} in the config.")
     return getattr(module, name)
+
+
+def fingerprint(spec: str, folder: Path) -> str:
+    """Changes with the function's own code, and not with its layout or comments."""
+    function = load_object(spec, folder)
+    if not callable(function):
+        raise InputError(f"{spec} is not a function.")
+    source = inspect.getsource(function) if inspect.isfunction(inspect.unwrap(function)) else ""
+    return hashlib.sha256(ast.unparse(ast.parse(textwrap.dedent(source))).encode()).hexdigest()

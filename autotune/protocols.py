@@ -1,6 +1,8 @@
 """The small interfaces that the phase loop is written against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +18,7 @@ from autotune.types import (
     Rollouts,
     Seeds,
     Verdict,
+    silent,
 )
 
 
@@ -49,6 +52,10 @@ class Verifier(Protocol):
     instruction: str
     """A sentence that asks a model for an answer form that this verifier reads."""
 
+    @property
+    def fault(self) -> str:
+        """The cause of the latest "error", where it is known."""
+
     def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
         """Judge stated answers, one for each prompt. A fault is the verdict "error", not an exception."""
 
@@ -59,11 +66,43 @@ class Verifier(Protocol):
 class Ledger(Protocol):
     """One round's view of the trace store and of the run's dollar budget."""
 
+    run_id: str
+
+    def transaction(self) -> AbstractContextManager[object]:
+        """Writes inside the block are durable when it ends, and all or none of them happen."""
+
     def find(self, keys: Sequence[str], max_tokens: int) -> dict[str, Reply]:
         """The stored replies, less those that were cut off below `max_tokens`."""
 
-    def keep(self, key: str, max_tokens: int, reply: Reply) -> None:
-        """Durably store a reply that cost no money."""
+    def keep(self, key: str, max_tokens: int, reply: Reply) -> None: ...
+
+    def claim(self, key: str) -> bool:
+        """False while another process is buying this reply."""
+
+    def unclaim(self, key: str) -> None: ...
+
+    def reserve(self, key: str, usd: float) -> int | None:
+        """Charge a request's worst case, and give the charge's number; None if that would pass the budget."""
+
+    def settle(self, charge: int, usd: float) -> None: ...
+
+    def release(self, charge: int) -> None:
+        """The request was not served, and cost nothing."""
+
+    def remember(self, batch: str | None) -> None:
+        """Keep the description of the round's batch until it has been collected."""
+
+    def recall(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What a generator is given for one round."""
+
+    ledger: Ledger
+    model: int  # the latest student
+    spread: Callable[[list[list[Request]]], Iterable[list[Reply]]]  # the generator's `write` on each shard, anywhere
+    progress: Progress = silent
 
 
 class Generator(Protocol):
@@ -72,7 +111,7 @@ class Generator(Protocol):
     def probe(self) -> None:
         """Raise `InputError` if it cannot work. Spends nothing."""
 
-    def generate(self, requests: Sequence[Request], ledger: Ledger, progress: Progress) -> list[Reply | None]:
+    def generate(self, requests: Sequence[Request], errand: Errand) -> Sequence[Reply | None]:
         """One reply for each request, or None where the budget did not allow it."""
 
 

@@ -53,4 +53,8 @@ def weighted_error(accept: Sequence[float], rank: Ints, passed: Bools) -> tuple[
     if not weights.any():
         return None, 0.0, 0.0
     scaled = weights / weights.max()
-    return float(scaled[~passed].sum() / scaled.sum()), float(weights.mean()), float(scaled.sum() ** 2 / (scaled**2).sum())
+    return (
+        float(scaled[~passed].sum() / scaled.sum()),
+        float(weights.mean()),
+        float(scaled.sum() ** 2 / (scaled**2).sum()),
+    )

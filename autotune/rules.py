@@ -91,12 +91,22 @@ class Sampled:
                 seeds = panel.seeds(rows[group], drawn[group, None] + np.arange(size), "rank", model)
                 rollouts = panel.sample(model, rows[group], seeds)
                 correct = panel.correct(rows[group].repeat(size), answers_of(rollouts)).reshape(-1, size).sum(1)
-                certain = size == 1 and rollouts.log_probs is not None and (rollouts.log_probs == 0) & (drawn[group] == 0)
+                certain = (
+                    size == 1 and rollouts.log_probs is not None and (rollouts.log_probs == 0) & (drawn[group] == 0)
+                )
                 right[group] += correct * np.where(certain, self.M, 1)
                 drawn[group] += np.where(certain, self.M, size)
 
     def vote(self, panel: Panel, members: Sequence[int]) -> Replies:
-        return plurality(panel, self.n_votes, lambda v, rows: mixture(panel, members, rows, np.array([v]), "vote"))
+        majority = self.n_votes // 2 + 1  # no prompt is decided by fewer, so these are drawn in one batch
+        early = mixture(panel, members, panel.everyone, np.arange(majority), "vote")
+
+        def cast(v: int, rows: Ints) -> Replies:
+            if v < majority:
+                return Replies(early.answers[v::majority], early.texts[v::majority])
+            return mixture(panel, members, rows, np.array([v]), "vote")
+
+        return plurality(panel, self.n_votes, cast)
 
     def spread(self, panel: Panel, members: Sequence[int]) -> Ints:
         replies = mixture(panel, members, panel.everyone, np.arange(SPREAD_SAMPLES), "spread")

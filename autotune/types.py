@@ -18,7 +18,8 @@ Input = str | Messages
 """What a model is shown: plain text, or chat messages with `role` and `content`."""
 
 Verdict = Literal["correct", "wrong", "no_answer", "error"]
-Finish = Literal["complete", "cut_off", "refused", "failed"]
+Finish = Literal["complete", "cut_off", "refused", "failed", "rejected"]
+"""A request that `failed` was a try, and may have been billed. One that was `rejected` was neither."""
 Progress = Callable[[int, int], None]
 """Called with (done, total) as long work advances."""
 
@@ -77,14 +78,6 @@ class Reply(NamedTuple):
     output_tokens: int = 0
     hidden_tokens: int = 0  # reasoning that was billed and not sent
     usd: float = 0.0  # its price, whether paid now or found in the trace store
-
-
-class Charge(NamedTuple):
-    """A request that was really sent, and what it is taken to have cost."""
-
-    request: str  # its key in the trace store
-    usd: float
-    settled: bool  # False: its fate or usage is unknown, so `usd` is the reservation
 
 
 class Example(NamedTuple):

@@ -46,7 +46,9 @@ class Uniform(Curriculum):
         plan = self._plan(history, bar)
         same_phase = last.plan.round > history.stopped_after
         if same_phase and self._worth_training_more(rounds):
-            return replace(plan, phase=last.plan.phase, judges=last.plan.judges, accept=last.plan.accept, train_more=True)
+            return replace(
+                plan, phase=last.plan.phase, judges=last.plan.judges, accept=last.plan.accept, train_more=True
+            )
         if reason := source_stop(history) or self._reason_to_stop(history):
             return self.finish(history, self._best(rounds).members, reason)
         if same_phase and not any(round.plan.quota for round in rounds):

@@ -32,7 +32,9 @@ class Weights:
         possible = (right >= 0) & (right <= n)
         right = right.clip(0, n)
         ways = gammaln(n + 1) - gammaln(right + 1) - gammaln(n - right + 1)
-        return np.where(possible, ways + right * math.log1p(-self.err_star) + (n - right) * math.log(self.err_star), -np.inf)
+        return np.where(
+            possible, ways + right * math.log1p(-self.err_star) + (n - right) * math.log(self.err_star), -np.inf
+        )
 
     def acceptance(self, k: int, j: int) -> tuple[float, ...]:
         """Algorithm 2's w_j / max w_j, by rank."""

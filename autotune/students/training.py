@@ -53,7 +53,9 @@ def schedule(examples: Sequence[Encoded], recipe: Recipe, seed: int) -> list[lis
 
     learned = cycle(fresh, recipe.passes * len(fresh))
     replayed = cycle(earlier, min(len(learned), recipe.passes * len(earlier)) or len(earlier))
-    filler = cycle(np.arange(len(examples)), max(0, recipe.min_steps * recipe.batch_size - len(learned) - len(replayed)))
+    filler = cycle(
+        np.arange(len(examples)), max(0, recipe.min_steps * recipe.batch_size - len(learned) - len(replayed))
+    )
     # Spread each stream evenly over the lesson, so that an example's passes lie far apart.
     streams = (learned, replayed, filler)
     times = np.concatenate([np.linspace(0, 1, len(stream), endpoint=False) for stream in streams])

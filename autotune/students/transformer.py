@@ -17,7 +17,6 @@ from autotune.students.training import Recipe
 from autotune.types import Lesson, with_answer
 
 _WEIGHTS = "model.safetensors"
-SHAPE = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=3, num_attention_heads=4, initializer_range=0.05)
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
@@ -42,7 +41,11 @@ class TransformerStudent(NeuralStudent):
             max_position_embeddings=settings.context_length or 2048,
             bos_token_id=None,
             eos_token_id=tokenizer.eos_token_id,
-            **SHAPE,
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=3,
+            num_attention_heads=4,
+            initializer_range=0.05,
         )
         torch.manual_seed(seed)
         module = LlamaForCausalLM(shape)

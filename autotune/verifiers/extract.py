@@ -45,9 +45,8 @@ def extract(reply: str) -> str | None:
 def stated(reply: str) -> str | None:
     """The last answer that is marked as one."""
     text = _spoken(reply)
-    tail = text[-600:].lower()  # most replies end with their answer: try the last line before the whole text
-    starts = [text.rfind("\n", 0, len(text.rstrip())) + 1, 0] if "\n" in tail else [0]
-    for start in starts:
+    last_line = text.rstrip().rfind("\n") + 1
+    for start in dict.fromkeys((last_line, 0)):  # most replies end with their answer
         markers = list(_MARKER.finditer(text, start))[-100:]
         while markers:
             answer = _read(text, markers.pop(), markers)

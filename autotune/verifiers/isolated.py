@@ -21,7 +21,15 @@ def _is_prose(answer: str) -> bool:
     return bool(has_word or re.search(r"\b(?:or|not|and)\b", rest) or _CLOCK.search(rest))
 
 
-class Math(Number):
+class _Isolated(Exact):
+    worker: Worker
+
+    @property
+    def fault(self) -> str:
+        return self.worker.fault
+
+
+class Math(_Isolated, Number):
     instruction = r"Put your final answer in \boxed{}."
 
     def __init__(self, timeout: float) -> None:
@@ -45,7 +53,7 @@ class Math(Number):
         return re.sub(r"\s|\\left|\\right|\\[,!;]", "", re.sub(r"\\[dt]frac", r"\\frac", plain(answer)))
 
 
-class Function(Exact):
+class Function(_Isolated):
     """`function(answer, row)`. The row has the file's other columns, `prompt`, and the gold `answer` if any."""
 
     def __init__(self, spec: str, folder: Path, timeout: float) -> None:

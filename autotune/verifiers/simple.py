@@ -26,6 +26,10 @@ def plain(answer: str) -> str:
 class Exact:
     instruction = 'End with a line of the form "Answer: X", where X is the answer alone.'
 
+    @property
+    def fault(self) -> str:
+        return ""
+
     def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
         return [self.judge(prompt.answer or "", answer) for prompt, answer in zip(prompts, answers, strict=True)]
 

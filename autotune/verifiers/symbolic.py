@@ -24,7 +24,7 @@ def _differ(one: Any, other: Any) -> bool:
         point = {symbol: sympy.Rational(37, 19) for symbol in one.free_symbols | other.free_symbols}
         gap, size = (abs(sympy.N(value.subs(point), 200)) for value in (one - other, one))
         tolerance = sympy.Float("1e-6" if one.has(sympy.Float) or other.has(sympy.Float) else "1e-150")
-        return bool(gap.is_Number and size.is_Number and size != 0 and gap > tolerance * size) or (size == 0 != gap > 1e-150)
+        return bool(gap.is_Number and size.is_Number and gap > (tolerance * size if size else 1e-150))
     if type(one) is type(other) and isinstance(one, sympy.Tuple | sympy.Interval | sympy.FiniteSet):
         return any(all(_differ(mine, theirs) for theirs in other.args) for mine in one.args)
     return False

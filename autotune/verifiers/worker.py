@@ -20,7 +20,15 @@ class Worker:
     """Calls `module:name` in a child that is ended at the timeout and replaced. Any thread may use it."""
 
     def __init__(self, spec: str, folder: Path, timeout: float) -> None:
-        self.command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", spec, str(folder), str(timeout)]
+        self.command = [
+            sys.executable,
+            "-P",
+            "-c",
+            f"import {__name__} as w; w.serve()",
+            spec,
+            str(folder),
+            str(timeout),
+        ]
         self.fault = ""  # the cause of the latest "error"
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None

@@ -1,0 +1,114 @@
+"""From a TOML file and `--set` overrides to a `Config`, or to one message that says what is wrong."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from autotune.config import Config, Section
+from autotune.errors import InputError
+
+ConfigSource = Config | Mapping[str, Any] | str | Path
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Each override is `key.path=value`, where the value is TOML or else plain text."""
+    folder, where = Path.cwd(), "The config"
+    if isinstance(source, Config):
+        values = source.model_dump(mode="json", exclude_none=True)
+    elif isinstance(source, Mapping):
+        values = {"name": "autotune", **source}
+    else:
+        path = Path(source).expanduser()
+        folder, where, values = path.absolute().parent, str(path), {"name": path.stem, **_read(path)}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes key.path=value, such as budget.traces=500, and not {override!r}.")
+        values = _with(values, key.strip().split("."), _value(text.strip()))
+    try:
+        return Config.model_validate(values, context={"folder": folder})
+    except ValidationError as error:  # not chained: its text would repeat the values, and one may be a key
+        raise InputError(f"{where}: " + " ".join(map(_explain, error.errors()))) from None
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`, without what is unset."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            flat[prefix + key] = value
+    return flat
+
+
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
+    """The models that a field may hold."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from sections_in(argument)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. `autotune init PROMPTS` writes a config.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Text goes in quotes; 'single' ones keep a \\.") from None
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text or None
+
+
+def _with(values: Any, path: list[str], value: Any) -> dict[str, Any]:
+    table = dict(values) if isinstance(values, Mapping) else {}
+    return table | {path[0]: _with(table.get(path[0]), path[1:], value) if path[1:] else value}
+
+
+def _descend(state: tuple[list[str], list[type[Section]]], part: Any) -> tuple[list[str], list[type[Section]]]:
+    """Follow one part of an error's location. pydantic puts a union's tag among the keys."""
+    keys, models = state
+    if len(models) > 1:
+        tags = (get_args((m.model_fields.get("kind") or m.model_fields["name"]).annotation) for m in models)
+        return keys, [model for model, tag in zip(models, tags, strict=True) if part in tag]
+    fields = [model.model_fields[part] for model in models if part in model.model_fields]
+    return [*keys, str(part)], [section for field in fields for section in sections_in(field.annotation)]
+
+
+def _explain(error: Any) -> str:
+    start: tuple[list[str], list[type[Section]]] = ([], [Config])
+    key = ".".join(reduce(_descend, error["loc"], start)[0])
+    context = error.get("ctx", {})
+    match error["type"]:
+        case "extra_forbidden":
+            models = reduce(_descend, error["loc"][:-1], start)[1]
+            known = [field.alias or name for model in models for name, field in model.model_fields.items()]
+            if error["loc"][-1] in Config.model_fields:
+                return f"Unknown key {key}: move {error['loc'][-1]} above the first [section]."
+            if nearest := difflib.get_close_matches(error["loc"][-1], known, 1):
+                return f"Unknown key {key}: did you mean {nearest[0]}?"
+            return f"Unknown key {key}: the keys there are {', '.join(known)}."
+        case "missing":
+            return f"{key} is missing: add it."
+        case "union_tag_not_found":
+            return f"[{key}] needs a {context['discriminator']}: add it."
+        case "union_tag_invalid":
+            return f"[{key}] has no {context['discriminator']} {context['tag']!r}: use {context['expected_tags']}."
+        case "value_error":
+            return f"{key}{': ' * bool(key)}{context['error']}."
+        case "string_pattern_mismatch":
+            return f"{key} has the wrong form: it must match {context['pattern']}."
+    return f"{key} {error['msg'].removeprefix('Input ').removeprefix('String ')}, and is {error['input']!r}."

@@ -1,0 +1,61 @@
+"""The user's own class as a student. docs/extending.md lists the methods that it needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.errors import AutoTuneError, InputError
+from autotune.plugins import load_object
+from autotune.types import Floats, Input, Learned, Lesson, Rollouts, Seeds
+
+
+@dataclass(frozen=True)
+class PythonModel:
+    instance: Callable[[], Any]
+
+    def greedy(self, inputs: Sequence[Input]) -> Rollouts:
+        return _rollouts(self.instance().generate(list(inputs)), len(inputs))
+
+    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
+        repeated = [prompt for prompt in inputs for _ in range(seeds.shape[1])]
+        if not hasattr(self.instance(), "sample"):  # it is deterministic: each text has probability 1
+            return self.greedy(repeated)._replace(log_probs=np.zeros(seeds.size))
+        return _rollouts(self.instance().sample(repeated, seeds.ravel().tolist()), seeds.size)
+
+    def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
+        return np.array(self.instance().log_probs(list(inputs), list(traces)))
+
+
+def _rollouts(texts: Any, expected: int) -> Rollouts:
+    if not isinstance(texts, list) or len(texts) != expected or not all(isinstance(text, str) for text in texts):
+        raise AutoTuneError(f"The student must return a list of {expected} strings, and returned {texts!r:.200}.")
+    return Rollouts(texts, np.zeros(expected, bool))
+
+
+class PythonStudent:
+    def __init__(self, spec: str, folder: Path) -> None:
+        self.cls = load_object(spec, folder)
+        if missing := [name for name in ("generate", "train", "save", "load") if not hasattr(self.cls, name)]:
+            raise InputError(f"{spec} cannot be a student: add the methods {', '.join(missing)} (docs/extending.md).")
+        self.shard_size: int = getattr(self.cls, "shard_size", 256)
+        self.first_quota: int = getattr(self.cls, "first_quota", 32)
+        self._frozen = lru_cache(getattr(self.cls, "models_in_memory", 4))(self._instance)
+
+    def load(self, folder: Path | None) -> PythonModel:
+        return PythonModel(partial(self._frozen, folder))
+
+    def train(self, lesson: Lesson, folder: Path) -> Learned:
+        instance = self._instance(lesson.start)
+        instance.train(list(lesson.examples), lesson.seed % 2**32)
+        instance.save(folder)
+        return Learned()
+
+    def _instance(self, folder: Path | None) -> Any:
+        instance = self.cls()
+        if folder:
+            instance.load(folder)
+        return instance

@@ -1,0 +1,50 @@
+"""The phase loop. Every method is this loop; its curriculum says what each round does."""
+
+from autotune.curricula import Certify
+from autotune.flows.prepare import Prepared
+from autotune.history import Look, Plan
+from autotune.storage.run import Run
+from autotune.tasks.certify import bar, certify, next_look
+from autotune.tasks.job import Done, Job
+from autotune.tasks.measure import measure
+from autotune.tasks.query import query
+from autotune.tasks.rank import rank
+from autotune.tasks.sample import sample
+from autotune.tasks.train import train
+
+
+def phase_loop(job: Job) -> None:
+    while not job.run.history.stop:
+        job.record(next_move(job.run))
+        carry_out(job)
+
+
+def next_move(run: Run) -> Done:
+    """A round, a look at the certificate, or a stop. It is recorded before anything is done about it."""
+    move = run.parts.curriculum.next(run.history, bar(run))
+    return next_look(run, move.members) if isinstance(move, Certify) else Done(move)
+
+
+def carry_out(job: Job) -> None:
+    """Do what is left of the move in hand, whether it is new or was interrupted."""
+    history = job.run.history
+    match history.open_round.get(Plan) or history.open_look:
+        case Plan() as plan:
+            rank(job, plan)
+            sample(job, plan)
+            query(job, plan)
+            train(job, plan)
+            measure(job, plan)
+        case Look() as look:
+            certify(job, look)
+
+
+def advance(job: Job, prepared: Prepared) -> None:
+    """Take in a changed config and changed prompts, and run until the curriculum stops."""
+    if prepared.configured:
+        job.record(Done(prepared.configured))
+    job.run.parts = prepared.parts  # with the student that has been loaded already
+    carry_out(job)  # on the prompts that it began with
+    if prepared.reading:
+        job.record(Done(*prepared.reading))
+    phase_loop(job)

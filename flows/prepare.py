@@ -1,0 +1,64 @@
+"""Everything that can be checked before any work: the config against the run, the prompts, the student, the source."""
+
+import json
+import platform
+import uuid
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from autotune import draws
+from autotune.config import Config
+from autotune.files import digest
+from autotune.history import Configured
+from autotune.parts import Parts, identify
+from autotune.storage.changes import changed_keys
+from autotune.storage.prompts.edition import Reading, read_edition
+from autotune.storage.run import Run
+
+_PACKAGES = ("cot-autotune", "numpy", "scipy", "polars", "torch", "transformers", "peft", "math-verify", "openai")
+
+
+class Prepared(NamedTuple):
+    parts: Parts
+    configured: Configured | None  # None where the run already has it, as with `reading`
+    reading: Reading | None
+
+    def has_work(self, run: Run) -> bool:
+        return bool(self.configured or self.reading or not run.history.stop)
+
+
+def prepare(run: Run, config: Config, read_prompts: bool = True) -> Prepared:
+    """Writes nothing and spends nothing."""
+    history = run.history
+    old = history.configured if history.records else None
+    identities = identify(config, json.loads(old.identities) if old else {})
+    changed = changed_keys(history, config, identities) if old else ()
+    parts = run.parts if old and not changed else Parts(config, identities, run.model)
+    last = run.editions[-1] if run.editions else None
+    reading = read_edition(parts, last) if read_prompts or config.problem or not last else None
+    if old and history.stop and not changed and not reading:
+        return Prepared(parts, None, None)
+    parts.source.generator.probe()
+    student, versions = parts.student, json.dumps(current_versions())
+    if old and not changed and versions == old.versions:
+        return Prepared(parts, None, reading)
+    run_id = old.run_id if old else uuid.uuid4().hex
+    sizes = (old.first_quota, old.shard_size) if old else (student.first_quota, student.shard_size)
+    return Prepared(
+        parts, Configured(config.model_dump_json(), changed, run_id, json.dumps(identities), versions, *sizes), reading
+    )
+
+
+def current_versions() -> dict[str, str]:
+    """`code` is a digest of the method's source, since a version number does not change with every commit."""
+    sources = sorted(Path(draws.__file__).parent.glob("*.py"))
+    sources += sorted(
+        p for name in ("curricula", "sources", "students", "verifiers") for p in (sources[0].parent / name).glob("*.py")
+    )
+    versions = {"python": platform.python_version(), "code": f"{draws.key(*map(digest, sources)):016x}"}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

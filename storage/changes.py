@@ -1,0 +1,64 @@
+"""Which changes of config leave a run's past work valid."""
+
+import json
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+from autotune.config import Config
+from autotune.config_file import flatten
+from autotune.curricula import build_curriculum
+from autotune.errors import InputError
+from autotune.history import History
+
+_HOW_IT_IS_ASKED = "api_key_env usd_per_mtok.* concurrency requests_per_minute tokens_per_minute timeout batch"
+FREE = (
+    *(
+        "name",
+        "folder",
+        "budget.*",
+        "workers.*",
+        "verifier.timeout",
+        "student.device",
+        "student.gradient_checkpointing",
+    ),
+    *("prompts.path", "prompts.holdout", "prompts.owned"),  # what they hold is compared, not where they are
+    *(f"{source}.{key}" for source in ("teacher", "reference") for key in [*_HOW_IT_IS_ASKED.split(), "device"]),
+)
+RAISABLE = ("teacher.attempts", "teacher.max_tokens", "reference.max_tokens", "reference.rollouts")
+
+
+def changed_keys(history: History, config: Config, identities: Mapping[str, str]) -> tuple[str, ...]:
+    """The keys that differ from the run's. Raises `InputError` if the run cannot go on with one of them."""
+    old, new = (flatten(c.model_dump(mode="json")) for c in (history.config, config))
+    changed = tuple(key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
+    grows = build_curriculum(history.config).can_tighten
+    faults = [
+        f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
+        for key in changed
+        if not _allowed(key, old.get(key), new.get(key), grows)
+    ]
+    was = json.loads(history.configured.identities)
+    faults = faults or [
+        f"the {part}'s code or weights have changed" for part in was if was[part] != identities.get(part)
+    ]
+    if faults:
+        raise InputError(
+            f"The run {history.config.name!r} cannot go on with this config: {'; '.join(faults)}. Its past work would "
+            "be stale. Undo that, or start a run with a new name (--set name=NEW), which reuses the traces already bought."
+        )
+    return changed
+
+
+def _allowed(key: str, old: Any, new: Any, grows: bool) -> bool:
+    if key == "epsilon":
+        return grows and new < old
+    if key == "phases":
+        return grows and old is not None and (new is None or new > old)
+    if key in RAISABLE:
+        return new is not None and (old is None or new > old)
+    return any(fnmatch(key, pattern) for pattern in FREE) and not (key == "prompts.holdout" and None in (old, new))
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else f"{value!r:.80}"

@@ -1,0 +1,123 @@
+"""A run folder as an append-only chain of steps.
+
+A step is a folder, `steps/000012-ranked/`, that appears by one rename and never changes. Its
+`seal.json` holds the digest of each of its files and of the seal before it.
+"""
+
+import json
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import polars as pl
+
+from autotune.errors import RecordError
+from autotune.files import digest, sync
+from autotune.history import Record
+from autotune.storage import tables
+
+FORMAT = 1
+SEAL = "seal.json"
+KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
+
+
+def write_table(rows: pl.DataFrame, path: Path) -> None:
+    with path.open("wb") as file:  # a file object, since polars reads meaning into some paths
+        rows.write_parquet(file, row_group_size=1 << 14)
+
+
+def scan_table(path: Path) -> pl.LazyFrame:
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False)
+
+
+@dataclass(frozen=True)
+class Step:
+    folder: Path
+    record: Record
+    finished_at: float
+    seconds: float
+
+    def scan(self, name: str) -> pl.LazyFrame:
+        return scan_table(self.folder / f"{name}.parquet")
+
+    def table(self, name: str, *columns: str) -> pl.DataFrame:
+        try:
+            return self.scan(name).select(*columns or [pl.all()]).collect()
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise RecordError(f"{self.folder / name}.parquet is missing or damaged. Restore it from a copy.") from error
+
+    @property
+    def digest(self) -> str:
+        """It stands for this step and all before it."""
+        return digest(self.folder / SEAL)
+
+
+def digests(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
+    return {path.relative_to(folder).as_posix(): digest(path) for path in files}
+
+
+def write_seal(folder: Path, previous: str | None) -> None:
+    seal = {"format": FORMAT, "previous": previous, "files": digests(folder)}
+    (folder / SEAL).write_text(json.dumps(seal, indent=1))
+
+
+def read_step(folder: Path) -> Step:
+    try:
+        version = json.loads((folder / SEAL).read_text())["format"]
+        if version > FORMAT:
+            raise RecordError(
+                f"{folder / SEAL} has format {version}, and this version reads {FORMAT}. Upgrade AutoTune."
+            )
+        row = scan_table(folder / "record.parquet").collect().row(0, named=True)
+        record = tables.record_of(KINDS[folder.name.partition("-")[2]], row)
+        return Step(folder, record, row["finished_at"], row["seconds"])
+    except (OSError, ValueError, LookupError, TypeError, pl.exceptions.PolarsError) as error:
+        raise RecordError(f"{folder} is damaged: its seal.json or record.parquet cannot be read ({error}).") from error
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.steps: list[Step] = []
+
+    def folders(self) -> list[Path]:
+        return sorted((self.path / "steps").glob("[0-9]*-*"))
+
+    def read_on(self) -> list[Step]:
+        """The steps that have appeared since the last call."""
+        known = len(self.steps)
+        for folder in self.folders()[known:]:
+            if not folder.name.startswith(f"{len(self.steps):06}-"):
+                raise RecordError(f"{folder.parent} lacks step {len(self.steps)}. Restore it from a copy.")
+            self.steps.append(read_step(folder))
+        return self.steps[known:]
+
+    def scratch(self, name: str) -> Path:
+        """A folder for an unfinished step's progress. It survives an interruption."""
+        (folder := self.path / "work" / name).mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def draft(self) -> Path:
+        """An empty folder for the files of the next step."""
+        shutil.rmtree(self.path / "work" / "draft", ignore_errors=True)
+        return self.scratch("draft")
+
+    def append(self, draft: Path, record: Record, files: Mapping[str, pl.DataFrame], seconds: float) -> Step:
+        now = time.time()
+        write_table(tables.record_table(record, now, seconds), draft / "record.parquet")
+        for name, rows in files.items():
+            assert rows.schema == pl.Schema(tables.SCHEMAS[name]), name
+            write_table(rows, draft / f"{name}.parquet")
+        write_seal(draft, self.steps[-1].digest if self.steps else None)
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        folder = self.path / "steps" / f"{len(self.steps):06}-{type(record).__name__.lower()}"
+        folder.parent.mkdir(exist_ok=True)
+        draft.rename(folder)
+        sync(folder.parent)
+        self.steps.append(Step(folder, record, now, seconds))
+        return self.steps[-1]

@@ -1,0 +1,168 @@
+"""A run: its journal, and the state that the journal adds up to."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import filelock
+import numpy as np
+import polars as pl
+
+from autotune.config import Config
+from autotune.errors import InputError
+from autotune.files import home
+from autotune.history import UNTRAINED, Configured, Edition, History, Look, Plan, Queried, Record, Scored, Trained
+from autotune.parts import Parts
+from autotune.problems import Drawn
+from autotune.problems.base import Side
+from autotune.protocols import Model, PromptSet
+from autotune.sources.holdings import Holdings, Trace
+from autotune.storage import tables
+from autotune.storage.journal import Journal, Step
+from autotune.types import Prompt
+
+_BLOCK = 1 << 14
+
+
+class StoredPrompts:
+    """A `PromptSet` in Parquet, of which only a few blocks are in memory."""
+
+    def __init__(self, rows: pl.LazyFrame, size: int) -> None:
+        self.size = size
+        self._block = lru_cache(2)(lambda number: rows.slice(number * _BLOCK, _BLOCK).collect())
+
+    def __len__(self) -> int:
+        return self.size
+
+    def take(self, positions: Sequence[int]) -> list[Prompt]:
+        blocks, offsets = np.divmod(np.asarray(positions, np.int64), _BLOCK)
+        cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
+        pieces = (self._block(int(blocks[a]))[offsets[a:b]] for a, b in zip(cuts, cuts[1:], strict=False))  # noqa: RUF007
+        return [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
+
+
+def runs_folder() -> Path:
+    return home() / "runs"
+
+
+def all_runs() -> list[Path]:
+    return sorted(path for path in runs_folder().glob("*") if Journal(path).folders())
+
+
+class Run:
+    parts: Parts
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.journal, self.history = path, Journal(path), History()
+        self.editions: list[Step] = []
+        self.by_round: dict[tuple[int, type], Step] = {}
+        self.by_look: dict[tuple[int, type], Step] = {}
+        self._holdings, self._held = Holdings(), 0
+        self._prompts: dict[tuple[int, Side], PromptSet] = {}
+
+    @classmethod
+    def open(cls, name_or_folder: str | Path) -> Self:
+        return cls(cls.locate(name_or_folder)).refresh()
+
+    @staticmethod
+    def locate(name_or_folder: str | Path) -> Path:
+        for path in (runs_folder() / name_or_folder, Path(name_or_folder).expanduser()):
+            if Journal(path).folders():
+                return path.resolve()
+        known = ", ".join(path.name for path in all_runs()) or "none"
+        raise InputError(
+            f"There is no run named {str(name_or_folder)!r}, and no such run folder. Runs in {home()}: {known}."
+        )
+
+    @property
+    def config(self) -> Config:
+        return self.history.config
+
+    def refresh(self) -> Self:
+        for step in self.journal.read_on():
+            self.absorb(step)
+        return self
+
+    def append(
+        self, record: Record, files: Mapping[str, pl.DataFrame] = {}, seconds: float = 0.0, draft: Path | None = None
+    ) -> None:
+        self.absorb(self.journal.append(draft or self.journal.draft(), record, files, seconds))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees this lock when its process ends, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / "lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is working on {self.path}. Wait for it or stop it; `autotune status` shows its progress."
+            ) from None
+        with held:
+            self.refresh()
+            yield
+
+    def prompts(self, side: Side) -> PromptSet:
+        edition = self.history.edition
+        if (edition.number, side) not in self._prompts:
+            size = getattr(edition, f"n_{side}")
+            self._prompts[edition.number, side] = (
+                Drawn(self.parts.problem, side, size)
+                if self.config.problem
+                else StoredPrompts(self.editions[-1].scan(side), size)
+            )
+        return self._prompts[edition.number, side]
+
+    def identifiers(self, side: Side) -> pl.DataFrame:
+        """The `id` and `unit` of each prompt, in order. Prompts of one unit are not independent."""
+        if isinstance(drawn := self.prompts(side), Drawn):
+            ids = drawn.ids(range(len(drawn)))
+            return pl.DataFrame({"id": ids, "unit": ids})
+        return self.editions[-1].table(side, "id", "unit")
+
+    def model_folder(self, model: int) -> Path | None:
+        return None if model == UNTRAINED else self.by_round[model, Trained].folder / "model"
+
+    def model(self, model: int) -> Model:
+        return self.parts.student.load(self.model_folder(model))
+
+    @property
+    def holdings(self) -> Holdings:
+        """Read on demand: `status` and `predict` have no use for the traces."""
+        for step in self.journal.steps[self._held : len(self.history.records)]:
+            self._hold(step)
+            self._held += 1
+        return self._holdings
+
+    def absorb(self, step: Step) -> None:
+        history, record = self.history, step.record
+        if isinstance(record, Edition):
+            self.editions.append(step)
+        elif isinstance(record, Look | Scored):
+            self.by_look[len(history.certificates), type(record)] = step
+        elif isinstance(record, Plan) or history.open_round:
+            self.by_round[len(history.rounds), type(record)] = step
+        history.add(record)
+        if isinstance(record, Configured):
+            self.parts = Parts(history.config, json.loads(record.identities), self.model)
+
+    def _hold(self, step: Step) -> None:
+        holdings = self._holdings
+        match step.record:
+            case Queried() as queried if queried.n_asked:
+                traces = step.scan("traces").filter(pl.col("outcome").is_in(["kept", "cut_off"])).collect()
+                holdings.add(tables.asked_of(step.table("asked")), (Trace(*row) for row in traces.iter_rows()))
+            case Edition() as edition:
+                holdings.recent.clear()
+                holdings.owned.clear()
+                for prompt in tables.prompts_of(step.table("owned")) if edition.n_owned else ():
+                    holdings.inputs[prompt.key] = prompt.input
+                    holdings.owned[prompt.key] = (*holdings.owned.get(prompt.key, ()), prompt.trace or "")
+            case Configured() as configured:
+                holdings.recent.clear()
+                changed = {key.partition(".")[2] for key in configured.changed if not key.startswith("budget")}
+                if changed & {"attempts", "rollouts", "max_tokens"}:
+                    holdings.reopen(longer_replies="max_tokens" in changed)

@@ -1,0 +1,52 @@
+"""The rank step."""
+
+from contextlib import closing
+from itertools import compress
+
+import numpy as np
+import polars as pl
+
+from autotune.history import Plan, Ranked
+from autotune.ranking import eta, rank_lazily
+from autotune.storage import tables
+from autotune.storage.run import Run
+from autotune.tasks.job import Done, Job, step
+from autotune.tasks.panels import costs, panel_of
+from autotune.tasks.sample import Acceptor
+
+
+@step(Ranked)
+def rank(job: Job, plan: Plan) -> Done:
+    """Count the judges that get each prompt right, a shard at a time, until enough prompts would be accepted."""
+    end, acceptor = plan.start + plan.length, Acceptor(job.run.config.seed, plan)
+    shards = ((plan, start, min(start + plan.shard, end)) for start in range(plan.start, end, plan.shard))
+    parts, n_accepted = [], 0
+    with closing(job.tables(rank_shard, shards)) as results:
+        for part in results:
+            parts.append(part)
+            n_accepted += len(acceptor(part))
+            job.progress(min(n_accepted, plan.quota), plan.quota)
+            if n_accepted >= plan.quota:
+                break
+    ranks = tables.concat("ranks", parts)
+    return Done(summarise_ranks(ranks), {"ranks": ranks})
+
+
+def rank_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
+    pool = run.prompts("pool")
+    positions = np.arange(start, end)
+    prompts = pool.take((positions % len(pool)).tolist())
+    if plan.skip_owned:
+        is_settled = run.holdings.is_settled
+        is_open = [not is_settled(prompt.key) for prompt in prompts]
+        prompts, positions = list(compress(prompts, is_open)), positions[is_open]
+    panel = panel_of(run, prompts)
+    consulted, ranks = rank_lazily(panel, run.parts.curriculum.rule, plan, eta(panel.seed, plan, panel.ids))
+    keys = [prompt.key for prompt in prompts]
+    return tables.table(
+        "ranks", position=positions, id=panel.ids, key=keys, consulted=consulted, rank=ranks, **costs(panel)
+    )
+
+
+def summarise_ranks(ranks: pl.DataFrame) -> Ranked:
+    return Ranked(len(ranks), *(int(ranks[c].sum()) for c in ("n_rollouts", "n_checks", "n_cut_off", "faulted")))
