@@ -10,10 +10,18 @@ from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from autotune import draws
-from autotune.students.tree import Tokens, Tree, by_tokens, logits_at, tree_attention
+from autotune.students.tree import (
+    Tokens,
+    Tree,
+    attend_by_products,
+    by_tokens,
+    logits_at,
+    prefers_products,
+    tree_attention,
+)
 from autotune.types import Ints, Seeds
 
-_HEADROOM = 24  # tokens by which the cache grows: most replies end long before the limit
+_HEADROOM = 16  # tokens by which the cache grows: most replies end long before the limit
 
 
 class Decoder(Protocol):
@@ -72,19 +80,25 @@ class FastDecoder:
                     kept[moved] = kept[rows[moved]]
                 if kept.shape[2] < width:
                     states[i] = pad(kept[: len(rows)], (0, 0, 0, max(_HEADROOM, width // 4)))
-        self.visible = (torch.arange(width, device=rows.device) <= self.lengths[:, None])[:, None, None]
+        self.width, self.biases = width, dict[int, Tensor]()
         with tree_attention(self.network):
             logits = logits_at(self.network, self, tokens, self.lengths)
         self.lengths = self.lengths + 1
         return logits
 
     def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (kept[: len(query), :, : self.visible.shape[-1]] for kept in self.cache[layer])
+        by_products = prefers_products(query)  # which would copy a slice of the cache, so they read all of it
+        keys, values = (kept[: len(query), :, : None if by_products else self.width] for kept in self.cache[layer])
         keys[self.index, :, self.lengths] = key
         values[self.index, :, self.lengths] = value
         # Query heads that share a key head pose as one head's several queries, so no key is copied.
         grouped = query.unflatten(1, (key.shape[1], -1))
-        return sdpa(grouped, keys, values, attn_mask=self.visible, scale=scale).flatten(1, 2)
+        if (heads := key.shape[1]) not in self.biases:
+            unwritten = torch.arange(keys.shape[2], device=key.device) > self.lengths[:, None, None, None]
+            self.biases[heads] = torch.where(unwritten, -torch.inf, 0).to(key.dtype).repeat(1, heads, 1, 1)
+        if by_products:
+            return attend_by_products(grouped, keys, values, self.biases[heads].flatten(0, 1), scale).flatten(1, 2)
+        return sdpa(grouped, keys, values, attn_mask=self.biases[heads], scale=scale).flatten(1, 2)
 
 
 class StockDecoder:

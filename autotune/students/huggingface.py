@@ -26,9 +26,11 @@ def _fused_forward(layer: peft.tuners.lora.Linear, inputs: torch.Tensor) -> torc
 
 
 class HuggingFaceStudent(NeuralStudent):
-    first_quota = 64
+    first_quota = 128
     untrained_max_new_tokens = 512
-    recipe = Recipe(learning_rate=1e-3, weight_decay=0.0, batch_size=8, passes=2, min_steps=8, fitted_loss=0.3)
+    recipe = Recipe(
+        learning_rate=1e-3, continued_share=0.5, weight_decay=0.0, batch_size=8, passes=2, min_steps=16, fitted_loss=0.5
+    )
 
     def __init__(self, settings: config.HuggingFaceStudent) -> None:
         module, tokenizer = load_pretrained(settings.model, settings.revision, settings.device)

@@ -1,7 +1,8 @@
 """A causal language model at the level of tokens: generate, and score continuations."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class Network:
         memory = torch.cuda.get_device_properties(module.device).total_memory // 4 if on_gpu else 3 << 30
         self.cache_tokens = memory // (2 * config.num_hidden_layers * key_width * module.dtype.itemsize)
         self.chunk_tokens = 8192 if on_gpu else max(1024, (1 << 20) // config.hidden_size)
+        # A processor's matrix products gain nothing from more rows, and each batch is padded to its longest.
+        self.most_rows = 4096 if on_gpu or config.hidden_size < 256 else 96
         windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
         self.fast_length = min(filter(None, windows), default=np.inf) if fast and self._fast_path_agrees() else 0
 
@@ -57,7 +60,7 @@ class Network:
         results = [Decoded([], False, 0.0)] * len(prompts)
         order = sorted(np.flatnonzero(limits > 0), key=lambda i: (len(prompts[i]), prompts[i]))
         sizes = [len(prompts[i]) + limits[i] for i in order]
-        for batch in by_tokens(sizes, self.cache_tokens):
+        for batch in by_tokens([max(size, self.cache_tokens // self.most_rows) for size in sizes], self.cache_tokens):
             fast = max(sizes[batch]) <= self.fast_length
             decoder = FastDecoder(self.module, self.chunk_tokens) if fast else StockDecoder(self.module)
             rows = sorted(order[batch], key=prompts.__getitem__)
@@ -94,10 +97,25 @@ class Network:
         prompts, device = [[5, 9, 3, 7, 11], [5, 9, 8], [6, 4, 10, 3]], self.module.device
         tokens, rows = torch.tensor([12, 13], device=device), torch.tensor([2, 1], device=device)
         stock, fast = StockDecoder(self.module), FastDecoder(self.module, self.chunk_tokens)
-        expected = torch.cat([stock.start(prompts), stock.step(tokens, rows)]).log_softmax(1)
         try:
-            found = torch.cat([fast.start(prompts), fast.step(tokens, rows)]).log_softmax(1)
+            with _in_float32(self.module):
+                expected, found = (torch.cat([d.start(prompts), d.step(tokens, rows)]) for d in (stock, fast))
         except Exception:  # an architecture that does not pass the layout on can fail in any way
             return False
-        tolerance = 1e-3 if self.module.dtype == torch.float32 else 0.05
-        return bool(fast.cache) and bool(((found - expected).abs().mean(1) <= tolerance * expected.std(1)).all())
+        return bool(fast.cache) and bool(((found - expected).abs().mean(1) <= 1e-3 * expected.std(1)).all())
+
+
+@contextmanager
+def _in_float32(module: Any) -> Iterator[None]:
+    """bfloat16's rounding would hide a wrong path. Layers are widened one at a time, to spare memory."""
+    dtypes = {parameter: parameter.dtype for parameter in module.parameters()}
+
+    def cast(wide: bool, layer: torch.nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = parameter.data.to(torch.float32 if wide else dtypes[parameter])
+
+    with ExitStack() as hooks:
+        for layer in module.modules():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(cast, True)))
+            hooks.enter_context(layer.register_forward_hook(partial(cast, False), always_call=True))
+        yield

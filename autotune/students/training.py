@@ -23,6 +23,7 @@ CHECKPOINT_SECONDS = 30.0
 @dataclass(frozen=True)
 class Recipe:
     learning_rate: float
+    continued_share: float  # of that rate, when training on from an earlier model
     weight_decay: float
     batch_size: int
     passes: int  # over the fresh examples; as many earlier ones are replayed among them
@@ -78,10 +79,12 @@ class Trainer:
         checkpoint = lesson.scratch / "checkpoint.safetensors"
         if checkpoint.exists():
             self._restore(checkpoint)
-        warm_up, saved_at = max(1, len(batches) // 20), time.monotonic()
+        peak = self.recipe.learning_rate * (self.recipe.continued_share if lesson.start else 1)
+        # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
+        warm_up, saved_at = max(4, len(batches) // 20), time.monotonic()
         for step in range(len(self.losses), len(batches)):
-            scale = min((step + 1) / warm_up, (len(batches) - step) / (len(batches) - warm_up + 1))
-            self.optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * scale
+            scale = min((step + 1) / warm_up, (len(batches) - step) / max(1, len(batches) - warm_up + 1))
+            self.optimizer.param_groups[0]["lr"] = peak * scale
             torch.manual_seed((lesson.seed + step) % 2**63)
             self._step([examples[i] for i in batches[step]])
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:

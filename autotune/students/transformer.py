@@ -32,7 +32,15 @@ class TransformerStudent(NeuralStudent):
     shard_size = 1024
     first_quota = 512
     untrained_max_new_tokens = 16  # it writes noise, however long
-    recipe = Recipe(learning_rate=4e-3, weight_decay=0.1, batch_size=32, passes=8, min_steps=300, fitted_loss=0.05)
+    recipe = Recipe(
+        learning_rate=4e-3,
+        continued_share=1.0,
+        weight_decay=0.1,
+        batch_size=32,
+        passes=8,
+        min_steps=300,
+        fitted_loss=0.05,
+    )
 
     def __init__(self, settings: config.TransformerStudent, seed: int) -> None:
         tokenizer = byte_tokenizer()

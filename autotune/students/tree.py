@@ -49,6 +49,17 @@ def logits_at(network: Any, layout: Layout, tokens: Tensor, positions: Tensor, n
     return output.logits.squeeze(0).float()
 
 
+def prefers_products(query: Tensor) -> bool:
+    """On short sequences, the processor's fused bfloat16 attention takes two to four times as long as two products."""
+    return query.dtype == torch.bfloat16 and query.device.type == "cpu"
+
+
+def attend_by_products(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+    """[rows, heads, queries, dim] states; `bias` broadcasts to [rows * heads, queries, keys]."""
+    scores = torch.baddbmm(bias, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale or query.shape[3] ** -0.5)
+    return (scores.softmax(2) @ value.flatten(0, 1)).unflatten(0, query.shape[:2])
+
+
 def shared_length(one: Tokens, other: Tokens) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
@@ -79,7 +90,13 @@ class Tree:
     def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = self.along_paths(key), self.along_paths(value)
         self.saw(layer, key, value)
-        mixed = sdpa(self.along_paths(query), key, value, is_causal=True, scale=scale, enable_gqa=True)
+        query = self.along_paths(query)
+        if prefers_products(query) and (width := query.shape[2]) <= 512:
+            future = query.new_full((width, width), -torch.inf).triu(1).repeat(query.shape[1] // key.shape[1], 1)
+            grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
+            mixed = attend_by_products(grouped, key, value, future, scale).view(*query.shape[:3], -1)
+        else:
+            mixed = sdpa(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
 
     def saw(self, layer: torch.nn.Module, key: Tensor, value: Tensor) -> None:
