@@ -31,7 +31,7 @@ _HOMES = {
     "grade": "autotune.flows.grade",
     "audit": "autotune.flows.audit",
 }
-__all__ = ["AutoTuneError", "InputError", *_HOMES]  # noqa: PLE0604
+__all__ = ["AutoTuneError", "InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -297,7 +297,7 @@ class Config(Section):
     """A boosted phase's quota, or the others' first. By default it is found as the run goes."""
     carry_over: bool = False
     """Start each weak learner from the last, on all traces so far."""
-    folder: File = Field(default=Path("."), validate_default=True)
+    folder: File = Field(default=Path(), validate_default=True)
     """Where `module:name` code is looked for. Default: the config file's folder."""
 
     prompts: Prompts | None = None

@@ -7,14 +7,15 @@ import numpy as np
 
 from autotune import draws
 from autotune.protocols import Model, Verifier
-from autotune.types import Bools, Ints, Prompt, Rollouts, Seeds
+from autotune.types import Bools, Floats, Ints, Prompt, Rollouts, Seeds, Texts
 from autotune.verifiers.grader import Grader, answers_of
 
 
 @dataclass
 class Replies:
-    answers: list[str | None]
-    texts: list[str]
+    answers: Texts  # None where none is stated
+    texts: Texts
+    log_probs: Floats | None = None
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Panel:
         self.n_rollouts, self.n_cut_off = np.zeros((2, len(self.prompts)), np.int64)
         self.faulted = np.zeros(len(self.prompts), bool)
         self._grader = Grader(self.verifier)
+        self._inputs = np.fromiter((prompt.input for prompt in self.prompts), object, len(self.prompts))
+        self._texts, self._answers, self._judged = np.full((3, len(self.prompts)), None)  # the latest, by prompt
+        self._was_correct = np.zeros(len(self.prompts), bool)
 
     @property
     def n_checks(self) -> Ints:
@@ -42,22 +46,29 @@ class Panel:
 
     def greedy(self, model: int, rows: Ints) -> Replies:
         if known := self.known.get(model):
-            return Replies([known.answers[i] for i in rows.tolist()], [known.texts[i] for i in rows.tolist()])
-        rollouts = self._counted(rows, self.models(model).greedy([self.prompts[i].input for i in rows.tolist()]))
-        return Replies(answers_of(rollouts), rollouts.texts)
+            return Replies(known.answers[rows], known.texts[rows])
+        return self._replies(rows, self.models(model).greedy(self._inputs[rows].tolist()))
 
-    def sample(self, model: int, rows: Ints, seeds: Seeds) -> Rollouts:
-        inputs = [self.prompts[i].input for i in rows.tolist()]
-        return self._counted(rows.repeat(seeds.shape[1]), self.models(model).sample(inputs, seeds))
+    def sample(self, model: int, rows: Ints, seeds: Seeds) -> Replies:
+        """Flattened row by row."""
+        return self._replies(rows.repeat(seeds.shape[1]), self.models(model).sample(self._inputs[rows].tolist(), seeds))
 
-    def correct(self, rows: Ints, answers: Sequence[str | None]) -> Bools:
+    def correct(self, rows: Ints, answers: Texts) -> Bools:
         """A verifier's fault is not correct, and marks the prompt."""
-        verdicts = self._grader(list(map(self.prompts.__getitem__, rows.tolist())), answers)
-        if "error" in verdicts:
-            self.faulted[rows[[verdict == "error" for verdict in verdicts]]] = True
-        return np.fromiter(map("correct".__eq__, verdicts), bool, len(verdicts))
+        correct, new = self._was_correct[rows], np.flatnonzero(answers != self._judged[rows])
+        verdicts = np.array(self._grader([self.prompts[i] for i in rows[new].tolist()], answers[new].tolist()), object)
+        correct[new] = verdicts == "correct"
+        self.faulted[rows[new[verdicts == "error"]]] = True
+        self._judged[rows[new]], self._was_correct[rows[new]] = answers[new], correct[new]
+        return correct
 
-    def _counted(self, rows: Ints, rollouts: Rollouts) -> Rollouts:
+    def _replies(self, rows: Ints, rollouts: Rollouts) -> Replies:
+        """Models mostly agree, so only a text that differs from the prompt's last one is read."""
         np.add.at(self.n_rollouts, rows, 1)
         np.add.at(self.n_cut_off, rows[rollouts.cut_off], 1)
-        return rollouts
+        texts = np.fromiter(rollouts.texts, object, len(rows))
+        answers, new = self._answers[rows], np.flatnonzero(texts != self._texts[rows])
+        answers[new] = answers_of(Rollouts(texts[new].tolist(), np.zeros(len(new), bool)))
+        self._texts[rows[new]], self._answers[rows[new]] = texts[new], answers[new]
+        answers[rollouts.cut_off] = None
+        return Replies(answers, texts, rollouts.log_probs)

@@ -6,14 +6,13 @@ verifier's verdict or the gold answer.
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.special import bdtr, comb
 
 from autotune.panel import Panel, Replies
 from autotune.types import Bools, Floats, Ints
-from autotune.verifiers.grader import answers_of
 
 
 class Rule(Protocol):
@@ -34,13 +33,14 @@ def plurality(panel: Panel, n_voters: int, cast: Callable[[int, Ints], Replies])
     support = np.zeros(codes.shape, np.int64)
     answers, texts = np.full(codes.shape, None), np.full(codes.shape, "", object)
     forms: dict[str, int] = {}
+    coded: dict[Any, int] = {None: -1}
     live = panel.everyone
     for v in range(n_voters):
         ballots = cast(v, live)
         answers[live, v], texts[live, v] = ballots.answers, ballots.texts
-        stated = dict.fromkeys(answer for answer in ballots.answers if answer is not None)
-        coded: dict[str | None, int] = {a: forms.setdefault(panel.verifier.normalise(a), len(forms)) for a in stated}
-        codes[live, v] = [coded.get(answer, -1) for answer in ballots.answers]
+        for answer in set(cast_answers := ballots.answers.tolist()) - coded.keys():
+            coded[answer] = forms.setdefault(panel.verifier.normalise(answer), len(forms))
+        codes[live, v] = list(map(coded.__getitem__, cast_answers))
         same = (codes[live] == codes[live, v, None]) & (codes[live] >= 0)
         support[live] += same
         support[live, v] = same.sum(1)
@@ -51,7 +51,7 @@ def plurality(panel: Panel, n_voters: int, cast: Callable[[int, Ints], Replies])
             if not len(live):
                 break
     winners = (panel.everyone, support.argmax(1))
-    return Replies(answers[winners].tolist(), texts[winners].tolist())
+    return Replies(answers[winners], texts[winners])
 
 
 class Greedy:
@@ -90,7 +90,7 @@ class Sampled:
                 group = np.flatnonzero(more == size)
                 seeds = panel.seeds(rows[group], drawn[group, None] + np.arange(size), "rank", model)
                 rollouts = panel.sample(model, rows[group], seeds)
-                correct = panel.correct(rows[group].repeat(size), answers_of(rollouts)).reshape(-1, size).sum(1)
+                correct = panel.correct(rows[group].repeat(size), rollouts.answers).reshape(-1, size).sum(1)
                 certain = (
                     size == 1 and rollouts.log_probs is not None and (rollouts.log_probs == 0) & (drawn[group] == 0)
                 )
@@ -121,8 +121,8 @@ def mixture(panel: Panel, members: Sequence[int], rows: Ints, samples: Ints, pur
     for model in np.unique(chosen).tolist():
         own = np.flatnonzero(chosen == model)
         rollouts = panel.sample(model, rows[own], seeds[own])
-        answers[own], texts[own] = answers_of(rollouts), rollouts.texts
-    return Replies(answers.tolist(), texts.tolist())
+        answers[own], texts[own] = rollouts.answers, rollouts.texts
+    return Replies(answers, texts)
 
 
 def pass_at_k(right: Ints) -> Floats:

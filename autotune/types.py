@@ -12,6 +12,7 @@ Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Seeds = NDArray[np.uint64]
+Texts = NDArray[np.object_]
 
 Messages = list[dict[str, str]]
 Input = str | Messages

@@ -3,6 +3,7 @@
 import json
 import platform
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -29,8 +30,10 @@ class Prepared(NamedTuple):
         return bool(self.configured or self.reading or not run.history.stop)
 
 
-def prepare(run: Run, config: Config, read_prompts: bool = True) -> Prepared:
-    """Writes nothing and spends nothing."""
+def prepare(
+    run: Run, config: Config, read_prompts: bool = True, meanwhile: Callable[[], object] = lambda: None
+) -> Prepared:
+    """Writes nothing and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
     old = history.configured if history.records else None
     identities = identify(config, json.loads(old.identities) if old else {})
@@ -40,7 +43,10 @@ def prepare(run: Run, config: Config, read_prompts: bool = True) -> Prepared:
     reading = read_edition(parts, last) if read_prompts or config.problem or not last else None
     if old and history.stop and not changed and not reading:
         return Prepared(parts, None, None)
-    parts.source.generator.probe()
+    source = parts.source
+    if changed or not old:
+        source.generator.probe()
+    meanwhile()
     student, versions = parts.student, json.dumps(current_versions())
     if old and not changed and versions == old.versions:
         return Prepared(parts, None, reading)

@@ -56,7 +56,7 @@ class Step:
 
 
 def digests(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and path != folder / SEAL)
     return {path.relative_to(folder).as_posix(): digest(path) for path in files}
 
 

@@ -105,6 +105,11 @@ class Run:
             self.refresh()
             yield
 
+    def edition(self, number: int) -> Edition:
+        record = self.editions[number].record
+        assert isinstance(record, Edition)
+        return record
+
     def prompts(self, side: Side) -> PromptSet:
         edition = self.history.edition
         if (edition.number, side) not in self._prompts:

@@ -5,7 +5,7 @@ from functools import lru_cache
 import polars as pl
 
 from autotune.certificate import held_out_sizes, look_delta, most_wrong, upper_bound
-from autotune.history import Edition, Look, Scored
+from autotune.history import Look, Scored
 from autotune.rules import SPREAD_SAMPLES, pass_at_k
 from autotune.storage import tables
 from autotune.storage.run import Run
@@ -40,9 +40,7 @@ def _series(run: Run, edition: int, n_looks: int) -> tuple[int, pl.DataFrame]:
     prompts = run.identifiers("certificate").select(pl.int_range(pl.len()).alias("position"), "id", "unit")
     scored = tables.concat("look", (run.by_look[look.number, Look].table("look") for look in looks))
     unscored = prompts.filter(~pl.col("unit").is_in(scored["unit"].implode()))
-    first = run.editions[0].record
-    assert isinstance(first, Edition)
-    if looks and len(unscored) >= min(held_out_sizes(run.config)[1], first.n_certificate):
+    if looks and len(unscored) >= min(held_out_sizes(run.config)[1], run.edition(0).n_certificate):
         return 1 + max(look.series for look in looks), unscored
     return 0, prompts
 
@@ -50,17 +48,17 @@ def _series(run: Run, edition: int, n_looks: int) -> tuple[int, pl.DataFrame]:
 @step(Scored)
 def certify(job: Job, look: Look) -> Done:
     """Score a frozen model on the look's prompts, and bound its error."""
-    positions, size = (
-        job.run.by_look[look.number, Look].table("look")["position"],
-        job.run.history.configured.shard_size,
-    )
-    shards = ((look.members, positions[start : start + size].to_list()) for start in range(0, len(positions), size))
     parts = []
-    for part in job.tables(certify_shard, shards):
+    for part in job.tables(certify_shard, look_shards(job.run, look)):
         parts.append(part)
-        job.progress(sum(map(len, parts)), len(positions))
+        job.progress(sum(map(len, parts)), look.n_holdout)
     verdicts = tables.concat("verdicts", parts)
     return Done(summarise_verdicts(look, verdicts), {"verdicts": verdicts})
+
+
+def look_shards(run: Run, look: Look) -> list[tuple[tuple[int, ...], list[int]]]:
+    positions, size = run.by_look[look.number, Look].table("look")["position"], run.history.configured.shard_size
+    return [(look.members, positions[start : start + size].to_list()) for start in range(0, len(positions), size)]
 
 
 def certify_shard(run: Run, members: tuple[int, ...], positions: list[int]) -> pl.DataFrame:
@@ -68,7 +66,9 @@ def certify_shard(run: Run, members: tuple[int, ...], positions: list[int]) -> p
     answers = rule.vote(panel, members).answers
     correct, spread = panel.correct(panel.everyone, answers), rule.spread(panel, members)
     n_right = [None] * len(correct) if spread is None else spread
-    return tables.table("verdicts", id=panel.ids, answer=answers, correct=correct, n_right=n_right, **costs(panel))
+    return tables.table(
+        "verdicts", id=panel.ids, answer=answers.tolist(), correct=correct, n_right=n_right, **costs(panel)
+    )
 
 
 def summarise_verdicts(look: Look, verdicts: pl.DataFrame) -> Scored:

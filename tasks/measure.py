@@ -27,10 +27,14 @@ def measure(job: Job, plan: Plan) -> Done:
             parts.append(part)
             n_scored, n_wrong = n_scored + len(part), n_wrong + int((~part["correct"]).sum())
             job.progress(n_scored, run.history.edition.n_validation)
-            if plan.bar is not None and n_wrong >= plan.min_wrong and lower_bound(n_wrong, n_scored, 0.01) > plan.bar:
+            if is_clearly_short(plan, n_wrong, n_scored):
                 break
     measurements = tables.concat("measurements", parts)
     return Done(summarise_measurements(run, plan, measurements), {"measurements": measurements})
+
+
+def is_clearly_short(plan: Plan, n_wrong: int, n_scored: int) -> bool:
+    return plan.bar is not None and n_wrong >= plan.min_wrong and lower_bound(n_wrong, n_scored, 0.01) > plan.bar
 
 
 def validation_shards(run: Run, plan: Plan) -> Iterator[tuple[int, int]]:
@@ -47,7 +51,7 @@ def measure_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
     panel = panel_of(run, run.prompts("validation").take(range(start, end)))
     earlier = {m: rows[start:end] for m, rows in on_record(run, (*plan.seats, model)).items() if len(rows) >= end}
     for m, rows in earlier.items():
-        panel.known[m] = Replies(rows["model_answer"].to_list(), [""] * len(rows))
+        panel.known[m] = Replies(rows["model_answer"].to_numpy(), np.full(len(rows), "", object))
     passed = earlier[model]["passed"] if model in earlier else rule.passes(panel, model, panel.everyone)
     vote = rule.vote(panel, (*plan.seats, model))
     correct = panel.correct(panel.everyone, vote.answers)
@@ -55,8 +59,8 @@ def measure_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
         "measurements",
         id=panel.ids,
         passed=passed,
-        model_answer=panel.known[model].answers if model in panel.known else [None] * len(correct),
-        answer=vote.answers,
+        model_answer=panel.known[model].answers.tolist() if model in panel.known else [None] * len(correct),
+        answer=vote.answers.tolist(),
         correct=correct,
         text=[None if right else text for text, right in zip(vote.texts, correct, strict=True)],
         **costs(panel),

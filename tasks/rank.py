@@ -1,5 +1,6 @@
 """The rank step."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import compress
 
@@ -13,15 +14,14 @@ from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
 from autotune.tasks.panels import costs, panel_of
 from autotune.tasks.sample import Acceptor
+from autotune.types import Ints, Prompt
 
 
 @step(Ranked)
 def rank(job: Job, plan: Plan) -> Done:
     """Count the judges that get each prompt right, a shard at a time, until enough prompts would be accepted."""
-    end, acceptor = plan.start + plan.length, Acceptor(job.run.config.seed, plan)
-    shards = ((plan, start, min(start + plan.shard, end)) for start in range(plan.start, end, plan.shard))
-    parts, n_accepted = [], 0
-    with closing(job.tables(rank_shard, shards)) as results:
+    parts, n_accepted, acceptor = [], 0, Acceptor(job.run.config.seed, plan)
+    with closing(job.tables(rank_shard, ((plan, *ends) for ends in pool_shards(plan)))) as results:
         for part in results:
             parts.append(part)
             n_accepted += len(acceptor(part))
@@ -32,7 +32,13 @@ def rank(job: Job, plan: Plan) -> Done:
     return Done(summarise_ranks(ranks), {"ranks": ranks})
 
 
-def rank_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
+def pool_shards(plan: Plan) -> Iterator[tuple[int, int]]:
+    end = plan.start + plan.length
+    return ((start, min(start + plan.shard, end)) for start in range(plan.start, end, plan.shard))
+
+
+def candidates(run: Run, plan: Plan, start: int, end: int) -> tuple[list[Prompt], Ints]:
+    """A shard's prompts and their positions, less those that the method would not buy again."""
     pool = run.prompts("pool")
     positions = np.arange(start, end)
     prompts = pool.take((positions % len(pool)).tolist())
@@ -40,6 +46,11 @@ def rank_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
         is_settled = run.holdings.is_settled
         is_open = [not is_settled(prompt.key) for prompt in prompts]
         prompts, positions = list(compress(prompts, is_open)), positions[is_open]
+    return prompts, positions
+
+
+def rank_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
+    prompts, positions = candidates(run, plan, start, end)
     panel = panel_of(run, prompts)
     consulted, ranks = rank_lazily(panel, run.parts.curriculum.rule, plan, eta(panel.seed, plan, panel.ids))
     keys = [prompt.key for prompt in prompts]

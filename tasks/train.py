@@ -33,10 +33,7 @@ def choose_examples(run: Run, plan: Plan) -> pl.DataFrame:
     """The prompts to train on; none if that would only repeat earlier training."""
     holdings = run.holdings
     if plan.since is None:
-        keys = pl.Series(list(holdings.bought), dtype=tables.Id)
-        if len(run.editions) > 1 and run.config.prompts:  # some may have been deleted
-            keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()))
-        weights = dict.fromkeys([*holdings.owned, *keys], 1)
+        weights = dict.fromkeys(usable_keys(run), 1)
         is_due = plan.train_more
     else:
         selections = [run.by_round[r, Sampled].table("selected") for r in range(plan.since, plan.round + 1)]
@@ -47,3 +44,11 @@ def choose_examples(run: Run, plan: Plan) -> pl.DataFrame:
     fresh = [key not in seen for key in weights]
     examples = tables.table("examples", key=list(weights), weight=list(weights.values()), fresh=fresh)
     return examples if is_due or (plan.since is None and any(fresh)) else examples.clear()
+
+
+def usable_keys(run: Run) -> list[int]:
+    """The prompts that have a trace, less those that have been deleted since."""
+    keys = pl.Series(list(run.holdings.bought), dtype=tables.Id)
+    if len(run.editions) > 1 and run.config.prompts:
+        keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()))
+    return list(dict.fromkeys([*run.holdings.owned, *keys]))

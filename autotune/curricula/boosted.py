@@ -44,7 +44,7 @@ class AutoTune(Curriculum):
         return replace(plan, round=len(history.rounds), quota=quota, shard=shard)
 
     def pool_size(self) -> int:
-        return self.k * max(math.ceil(300 / self.config.epsilon), 4 * (self.config.weak_size or 0))
+        return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
 
     def notes(self, history: History) -> list[str]:
         phases, harmless = self._phases(history), self.config.epsilon / (4 * math.sqrt(self.k))

@@ -24,12 +24,13 @@ class Uniform(Curriculum):
     """Next-token prediction on prompts as they come: Proposition 3.1, or Algorithm 4 with a reference."""
 
     can_tighten = True
+    growth = 1 / 4  # a phase's quota, as a share of what has been bought
 
     def judges(self, history: History) -> tuple[int, ...]:
         return ()
 
     def quota(self, history: History, n_asked: int) -> int:
-        return max(history.configured.first_quota // 4, math.ceil(n_asked / 4))
+        return max(history.configured.first_quota // 4, math.ceil(n_asked * self.growth))
 
     def pool_size(self) -> int:
         return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))
@@ -134,6 +135,8 @@ class FilterOnce(Uniform):
 
 class Counterexample(Uniform):
     """The paper's loop with the simplest weight: accept a prompt when the latest model gets it wrong."""
+
+    growth = 1 / 16  # failures of one model are alike, and one trace often cures several
 
     def judges(self, history: History) -> tuple[int, ...]:
         return history.rounds[-1].members

@@ -89,7 +89,7 @@ class Source:
             arrived = [(request, reply) for request, reply in zip(allowed, replies, strict=True) if reply]
             if len(arrived) < len(wave):
                 delivery.halt = "budget"
-            for (request, reply), answer, outcome in zip(arrived, *self._judge(arrived, grader), strict=True):
+            for (request, reply), answer, outcome in zip(arrived, *self.judge(arrived, grader), strict=True):
                 key = request.prompt.key
                 self._fold(rows, request, reply, answer, outcome)
                 if outcome != "rejected":
@@ -114,7 +114,7 @@ class Source:
             for p in chunk
         ]
 
-    def _judge(self, arrived: list[tuple[Request, Reply]], grader: Grader) -> tuple[list[str | None], list[Outcome]]:
+    def judge(self, arrived: list[tuple[Request, Reply]], grader: Grader) -> tuple[list[str | None], list[Outcome]]:
         unfinished = np.array([reply.finish != "complete" for _, reply in arrived], bool)
         answers = answers_of(Rollouts([reply.text for _, reply in arrived], unfinished))
         outcomes: list[Outcome] = []

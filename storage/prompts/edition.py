@@ -77,15 +77,17 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
             f"{files.path} has too few distinct prompts{' or groups' * bool(files.group)} to split three ways: "
             f"none is left for the {empty[0]}. Add prompts, or lower the sizes under [split]."
         )
-    fingerprint = (
-        "".join(digest_of(part["id"], part["unit"])[:8] for part in sets.values()) + digest_of(identify(owned))[:8]
-    )
+    fingerprint = fingerprint_of(sets, owned)
     n_left_out = len(read) - len(rows) + n_unusable
     edition = Edition(
         number, digest, fingerprint, n_prompts, *map(len, sets.values()), len(owned), n_left_out, thresholds
     )
     stored = {name: part.select(*tables.SCHEMAS[name]) for name, part in (sets | {"owned": owned}).items()}
     return Reading(edition, stored | {"sides": sides})
+
+
+def fingerprint_of(sets: dict[str, pl.DataFrame], owned: pl.DataFrame) -> str:
+    return "".join(digest_of(part["id"], part["unit"])[:16] for part in sets.values()) + digest_of(identify(owned))[:16]
 
 
 def _owned(parts: Parts, pool: pl.DataFrame, sides: pl.DataFrame) -> tuple[pl.DataFrame, int]:

@@ -53,6 +53,9 @@ class Sheet:
             self._refuse_columns(role, f"has no column {wanted!r}")
         return None
 
+    def has_named(self, role: str) -> bool:
+        return fold(self.named.get(role, "")) in map(fold, self.cells.columns)
+
     def require(self, role: str) -> str:
         return self.column(role) or self._refuse_columns(role, f"has no column that looks like the {role}")
 

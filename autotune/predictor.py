@@ -1,0 +1,76 @@
+"""Trained models answering new prompts. It needs no run folder, so an exported model can carry it."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypedDict
+
+import numpy as np
+
+from autotune import draws
+from autotune.config import Config
+from autotune.history import UNTRAINED
+from autotune.panel import Panel
+from autotune.parts import Parts
+from autotune.rules import mixture
+from autotune.types import Input, Progress, Prompt, silent
+
+
+class Prediction(TypedDict):
+    prompt: Input
+    answer: str | None  # None where the model stated none
+    response: str
+
+
+@dataclass
+class Predictor:
+    config: Config
+    identities: Mapping[str, str]
+    members: Sequence[int]
+    folders: Mapping[int, Path | None]
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.config, self.identities, lambda model: self.parts.student.load(self.folders[model]))
+
+    def predict(
+        self, inputs: Sequence[Input], sample: bool = False, seed: int | None = None, progress: Progress = silent
+    ) -> list[Prediction]:
+        parts, size = self.parts, self.parts.student.shard_size
+        predictions: list[Prediction] = []
+        for start in range(0, len(inputs), size):
+            shard = inputs[start : start + size]
+            # A vote's draws follow the prompt alone. A sample's follow its place too, so that repeats differ.
+            ids = [draws.hash64(str(text).encode()) ^ (i * sample) for i, text in enumerate(shard, start)]
+            panel = Panel(
+                list(map(Prompt, ids, ids, shard)),
+                parts.models,
+                parts.verifier,
+                self.config.seed if seed is None else seed,
+            )
+            if sample:
+                replies = mixture(panel, self.members, panel.everyone, np.arange(1), "predict")
+            else:
+                replies = parts.curriculum.rule.vote(panel, self.members)
+            rows = zip(shard, replies.answers.tolist(), replies.texts.tolist(), strict=True)
+            predictions += [{"prompt": prompt, "answer": answer, "response": text} for prompt, answer, text in rows]
+            progress(len(predictions), len(inputs))
+        return predictions
+
+    def save(self, folder: Path) -> None:
+        """The models and how they vote, and none of the prompts."""
+        folder.mkdir(parents=True)
+        for model, source in self.folders.items():
+            if source:
+                shutil.copytree(source, folder / str(model))
+        saved = {"config": self.config.model_dump(mode="json"), "identities": self.identities, "members": self.members}
+        (folder / "predictor.json").write_text(json.dumps(saved, indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = json.loads((folder / "predictor.json").read_text())
+        folders = {model: None if model == UNTRAINED else folder / str(model) for model in saved["members"]}
+        return cls(Config.model_validate(saved["config"]), saved["identities"], saved["members"], folders)

@@ -1,0 +1,141 @@
+"""The commands that read runs and files."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from autotune.cli import summaries
+from autotune.cli.output import Json, RunName, clipped, emit, table, working
+from autotune.errors import InputError
+
+
+def status(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Default: all runs.")] = None, as_json: Json = False
+) -> None:
+    """Show how a run stands, or list all runs."""
+    from autotune.storage.result import result_of
+    from autotune.storage.run import Run, all_runs
+
+    if run:
+        emit(result_of(Run.open(run)), as_json, summaries.summary)
+    else:
+        emit([result_of(Run.open(path)) for path in all_runs()], as_json, summaries.listing)
+
+
+def audit(
+    run: RunName,
+    replay: Annotated[int, Option(min=0, metavar="N", help="Run the stored models again on at least N prompts.")] = 0,
+    run_code: Annotated[
+        bool, Option("--run-code", help="Import the Python verifier or student that the run names.")
+    ] = False,
+    rebuild_mlflow: Annotated[
+        bool, Option("--rebuild-mlflow", help="If the folder is sound, write MLflow's run anew.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Work a run's record out again, and check it."""
+    from autotune.flows.audit import audit
+    from autotune.storage.mirror import Mirror
+    from autotune.storage.run import Run
+
+    with working():
+        found = audit(run, replay, run_code, mlflow=not rebuild_mlflow)
+        if found.passed and rebuild_mlflow:
+            Mirror().sync(Run.open(run), rebuild=True)
+            found.unchecked.append("that MLflow agreed: its run has now been written anew from the folder")
+    emit(found, as_json, summaries.findings)
+    if not found.passed:
+        raise Exit(1)
+
+
+def report(
+    run: RunName,
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: report.html in the run's folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's report as one HTML file."""
+    from autotune.cli.report import write_report
+    from autotune.storage.run import Run
+
+    written = write_report(Run.open(run), output)
+    emit(written, as_json, lambda _: f"Wrote {written['path']}" + ", and logged it to MLflow." * written["in_mlflow"])
+
+
+def grade(
+    file: Annotated[Path, Argument(help="Rows with a `response` and an `answer`.")],
+    verifier: Annotated[
+        str | None, Option(metavar="KIND", help="exact, number, math, choice or module:name. Default: what fits.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Try a verifier on a file of responses."""
+    from autotune.flows.grade import graded
+
+    kind, rows = graded(file, verifier)
+    emit(rows, as_json, partial(summaries.grades, kind))
+
+
+def predict(
+    run: RunName,
+    prompts: Annotated[Path, Argument(help="A file of prompts.")],
+    sample: Annotated[
+        bool, Option("--sample", help="Draw from the mixture of the run's models, instead of voting.")
+    ] = False,
+    seed: Annotated[int | None, Option(min=0, help="For the draws. Default: the run's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Answer new prompts with a run's model."""
+    from autotune.cli.progress import display
+    from autotune.flows.tuned import load
+
+    with display() as watcher:
+        predictions = load(run).predict(prompts, sample, seed, watcher.advanced)
+    rows = ((clipped(row["answer"] or "(none)", 30), clipped(row["prompt"], 100)) for row in predictions)
+    emit(predictions, as_json, lambda _: table(("answer", "prompt"), rows))
+
+
+def export(
+    run: RunName,
+    model: Annotated[Path | None, Option(metavar="DIR", help="A PEFT adapter, with tokenizer and model card.")] = None,
+    merged: Annotated[bool, Option("--merged", help="With --model: a folder for plain transformers.")] = False,
+    pyfunc: Annotated[Path | None, Option(metavar="DIR", help="An MLflow model. An ensemble votes inside it.")] = None,
+    register: Annotated[str | None, Option(metavar="NAME", help="With --pyfunc: register it in MLflow.")] = None,
+    traces: Annotated[Path | None, Option(metavar="FILE", help="The verified traces, as .jsonl or .parquet.")] = None,
+    uncovered: Annotated[Path | None, Option(metavar="FILE", help="The prompts that got no verified trace.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Export a run's model or traces."""
+    if not (model or pyfunc or traces or uncovered) or (merged and not model) or (register and not pyfunc):
+        raise InputError(
+            "Say what to export: --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
+        )
+    from autotune.flows import export
+    from autotune.flows.tuned import load
+
+    tuned, made = load(run), dict[str, Any]()
+    with working():
+        if model:
+            export.export_model(tuned, model, merged)
+            made["model"] = str(model)
+        if pyfunc:
+            uri = export.export_pyfunc(tuned, pyfunc, register)
+            made |= {"pyfunc": str(pyfunc)} | ({"registered": uri} if uri else {})
+        if traces:
+            made |= {"traces": str(traces), "n_traces": export.export_traces(tuned.run, traces)}
+        if uncovered:
+            made |= {"uncovered": str(uncovered), "n_uncovered": export.export_uncovered(tuned.run, uncovered)}
+    emit(made, as_json, lambda _: "\n".join(f"{name}: {value}" for name, value in made.items()))
+
+
+def ui(
+    prefect_port: Annotated[int, Option(min=1, max=65535)] = 4200,
+    mlflow_port: Annotated[int, Option(min=1, max=65535)] = 5000,
+    as_json: Json = False,
+) -> None:
+    """Serve Prefect's and MLflow's UIs on loopback."""
+    from autotune.flows.ui import serve
+
+    said = "Prefect: {prefect}\nMLflow:  {mlflow}\nCtrl-C stops both."
+    serve(prefect_port, mlflow_port, lambda sites: emit(sites, as_json, said.format_map))

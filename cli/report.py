@@ -1,0 +1,132 @@
+"""A run's report: one HTML file that needs nothing else."""
+
+import base64
+import json
+from collections import Counter
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import polars as pl
+
+from autotune.cli import plots, summaries
+from autotune.cli.output import dollars, percent
+from autotune.config_file import flatten
+from autotune.files import atomic
+from autotune.history import Measured
+from autotune.storage.mirror import Mirror, receipt
+from autotune.storage.notes import all_traces
+from autotune.storage.result import Result, result_of
+from autotune.storage.run import Run
+from autotune.storage.tables import pack
+from autotune.tasks.measure import on_record
+
+SAMPLES, LONGEST = 100, 2000  # of each kind; characters of each text
+
+
+def write_report(run: Run, output: Path | None) -> dict[str, Any]:
+    """It goes to MLflow too, if the run was mirrored there and it can be reached."""
+    page, in_mlflow = render(run), False
+    for path in {run.path / "report.html", output or run.path / "report.html"}:
+        with atomic(path) as temporary:
+            temporary.write_text(page, encoding="utf-8")
+    if receipt(run.path):
+        with suppress(Exception):  # the mirror takes it along whenever it next catches up
+            in_mlflow = bool(Mirror().sync(run))
+    return {"path": str(output or run.path / "report.html"), "in_mlflow": in_mlflow}
+
+
+def render(run: Run) -> str:
+    result, traces = result_of(run), all_traces(run)
+    outcomes = traces.group_by("outcome").agg(pl.col("n_replies", "input_tokens", "output_tokens", "usd").sum())
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(percent=percent, dollars=dollars, whole="{:,}".format, clip=_clip)
+    template = environment.from_string(resources.files("autotune.cli").joinpath("report.html.jinja").read_text("utf-8"))
+    return template.render(
+        result=result,
+        verdict=summaries.verdict(result).replace("`", ""),
+        costs=summaries.costs(result),
+        remarks=summaries.remarks(result),
+        figures=[
+            (title, caption, base64.b64encode(plots.as_svg(axes)).decode())
+            for title, caption, axes in _figures(run, result)
+        ],
+        outcomes=outcomes.sort("n_replies", "outcome", descending=True).collect().to_dicts(),
+        samples={
+            "Bought traces": _spread(traces.filter(pl.col("outcome") == "kept")),
+            "Rejected replies": _spread(traces.filter(pl.col("outcome") != "kept")),
+            "Validation prompts that still fail": _failures(run),
+        },
+        facts=flatten(
+            {
+                "config": run.config.model_dump(mode="json"),
+                "versions": json.loads(run.history.configured.versions),
+                "revisions": run.parts.identities,
+            }
+        ),
+        head=run.journal.steps[-1].digest,
+    )
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} […] {text[-LONGEST // 2 :]}"
+
+
+def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
+    size, rounds = (4.8, 3.2), run.history.current if run.editions else []
+    figures = [
+        (
+            "Error against spending",
+            "On the validation prompts, after each phase.",
+            plots.comparison([result], None, size),
+        )
+    ]
+    if result.usd_standalone:
+        figures.append(
+            (
+                "Error against dollars",
+                "With replies from the trace store priced too.",
+                plots.comparison([result], "usd_standalone", size),
+            )
+        )
+    caption = "err_j is the new model's error on the prompts that the phase aimed at; p_j is their share."
+    figures.append(("Phase by phase", caption, plots.by_phase(result, run.parts.curriculum.err_star)))
+    if rounds:
+        members = rounds[-1].members
+        passed = on_record(run, members)
+        ranks: Any = sum(passed[model]["passed"].cast(pl.Int64) for model in members)
+        figures.append(
+            ("Ranks", "How many of the last round's models get each prompt right.", plots.histogram(Counter(ranks)))
+        )
+    return figures
+
+
+def _spread(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
+    """How many there are, and a sample from the whole length of the run."""
+    total = traces.select(pl.len()).collect().item()
+    rows = traces.gather_every(max(1, -(-total // SAMPLES))).collect().to_dicts()
+    return total, [
+        row | {"label": f"phase {row['phase']}, {row['outcome']}", "text": row["text"] or row["cause"]} for row in rows
+    ]
+
+
+def _failures(run: Run) -> tuple[int, list[dict[str, Any]]]:
+    rounds = run.history.current if run.editions else []
+    if not rounds:
+        return 0, []
+    members = run.history.latest.look.members if run.history.stop and run.history.latest else rounds[-1].members
+    round = next(round for round in reversed(rounds) if round.members == members)
+    wrong = run.by_round[round.plan.round, Measured].table("measurements").with_row_index().filter(~pl.col("correct"))
+    prompts = run.prompts("validation").take(wrong["index"][:SAMPLES].to_list())
+    return len(wrong), [
+        {
+            "prompt": pack(prompt.input)[0],
+            "text": row["text"] or f"Answer: {row['answer']}",
+            "label": f"gold: {prompt.answer}",
+        }
+        for prompt, row in zip(prompts, wrong.head(SAMPLES).to_dicts(), strict=True)
+    ]

@@ -1,0 +1,166 @@
+"""Results in words and tables."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from autotune.cli.output import clipped, dollars, duration, percent, table
+
+if TYPE_CHECKING:
+    from autotune.flows.audit import Audit
+    from autotune.flows.grade import Grade
+    from autotune.flows.plan import Estimate
+    from autotune.storage.result import Result
+
+_WHY = {
+    "phases_done": "It ran all its phases.",
+    "budget": "Its budget is spent: raise it and run again to go on.",
+    "pool_exhausted": "The pool has no more prompts worth buying: add some and run again.",
+    "plateau": "More traces have stopped helping: try a larger student, and check the gold answers.",
+    "weak_learner_failed": "The weak learner's error stayed above err★: raise weak_size, or try a larger student.",
+    "source_failing": "Nearly all of the source's replies fail the verifier.",
+}
+
+
+def verdict(result: "Result") -> str:
+    target = percent(result.epsilon)
+    if result.stop_reason is None:
+        return f"Unfinished. If no process is working on it, `autotune resume` goes on toward {target}."
+    seen = f"It failed {result.n_wrong:,} of {result.n_holdout:,} held-out prompts ({percent(result.error)})."
+    bound = f"with {percent(1 - result.delta)} confidence its error is at most {percent(result.error_bound)}"
+    if result.certified:
+        return f"Certified: {bound}, within the target of {target}. {seen}"
+    return f"Not certified at the target of {target}: {bound}. {seen} {_WHY[result.stop_reason]}"
+
+
+def costs(result: "Result") -> list[tuple[str, str]]:
+    rows = [
+        ("teacher traces", f"{result.n_cot:,}", not result.n_reference),
+        ("traces you owned", f"{result.n_owned:,}", result.n_owned),
+        (
+            "reference rollouts",
+            f"{result.n_reference:,}, with no keeper for {percent(result.eta)} of prompts",
+            result.n_reference,
+        ),
+        (
+            "money",
+            f"{dollars(result.usd)} for {result.n_paid:,} requests; {dollars(result.usd_standalone)} with an empty trace store",
+            result.n_paid or result.usd_standalone,
+        ),
+        ("student rollouts", f"{result.n_student:,} to screen, {result.n_eval:,} to evaluate", True),
+        ("Acc_x ≥ 3/5", f"on {percent(result.share_accurate)} of prompts", result.pass_at_k),
+        ("pass@k", ", ".join(f"{k}: {percent(share)}" for k, share in result.pass_at_k.items()), result.pass_at_k),
+        ("phases", f"{len(result.phases)}, in {duration(result.seconds)}", True),
+    ]
+    return [(name, text) for name, text, applies in rows if applies]
+
+
+def remarks(result: "Result") -> list[str]:
+    others = f"These runs looked at the same prompts, and picking the best of them weakens the bound: {', '.join(result.other_runs)}."
+    return result.notes + [others] * bool(result.other_runs)
+
+
+def summary(result: "Result") -> str:
+    details = table(
+        ("  method", result.method), [(f"  {name}", text) for name, text in [*costs(result), ("folder", result.path)]]
+    )
+    return "\n".join([f"{result.name}: {verdict(result)}", details, *remarks(result)])
+
+
+def listing(results: Sequence["Result"]) -> str:
+    rows = [
+        (r.name, r.method, r.stop_reason or "unfinished", percent(r.error_bound), f"{r.n_cot:,}", dollars(r.usd))
+        for r in results
+    ]
+    return (
+        table(("run", "method", "state", "bound", "traces", "spent"), rows)
+        if rows
+        else "No runs yet. Try `autotune demo`."
+    )
+
+
+def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
+    from autotune.flows.compare import Spread, by_method
+
+    def cell(runs: list["Result"], field: str, show: Callable[[float], str]) -> str:
+        spread = Spread.of([getattr(run, field) for run in runs])
+        return show(spread.median) + (f" ({show(spread.least)} to {show(spread.most)})" if len(runs) > 1 else "")
+
+    whole: Callable[[float], str] = "{:,.0f}".format
+    columns: list[Any] = [
+        ("traces", "n_cot", whole),
+        ("reference", "n_reference", whole),
+        ("screening", "n_student", whole),
+        ("cost", "usd_standalone", dollars),
+    ]
+    columns = [c for c in columns if any(getattr(run, c[1]) for run in results)]
+    columns += [("error", "error", percent), ("bound", "error_bound", percent), ("time", "seconds", duration)]
+    groups, target = by_method(results), percent(results[0].epsilon)
+    rows = [
+        (m, f"{sum(r.certified for r in runs)} of {len(runs)}", *(cell(runs, *c[1:]) for c in columns))
+        for m, runs in groups.items()
+    ]
+    lines = [table(("method", f"certified {target}", *(c[0] for c in columns)), rows)]
+    if len(results) > len(groups):
+        lines.append("Medians over seeds, with ranges.")
+    for method, runs in groups.items():
+        if not equal_traces and (reasons := sorted({str(run.stop_reason) for run in runs if not run.certified})):
+            lines.append(
+                f"{method} did not always get there ({', '.join(reasons)}), so its cost is not a cost at equal error."
+            )
+    return "\n".join(lines)
+
+
+def estimate(plan: "Estimate") -> str:
+    rows = [
+        (
+            "prompts",
+            f"{plan.n_prompts:,}: {plan.n_pool:,} in the pool, {plan.n_validation:,} for validation, {plan.n_certificate:,} for the certificate",
+        ),
+        ("traces", f"from {plan.traces_least:,} to {plan.traces_most:,}: the run stops as soon as it is certified"),
+        (
+            "time",
+            f"roughly {duration(plan.seconds_most)} if it needs them all; the student answers {plan.screened_per_second:,.1f} prompts a second",
+        ),
+    ]
+    if plan.usd_most is not None:
+        each = (
+            f"${plan.usd_per_trace:.5f} a trace {'in the pilot' if plan.pilot else 'at worst; --pilot N measures it'}"
+        )
+        rows.append(("money", f"up to {dollars(plan.usd_most)}, at {each}"))
+    lines = [f"{plan.name} is ready to run: {plan.method}, to a certified {percent(plan.epsilon)}."]
+    lines += [f"  {name:8} {text}" for name, text in rows] + plan.notes
+    if pilot := plan.pilot:
+        for reply in pilot["replies"]:
+            lines.append(
+                f"\n[{reply['outcome']}] gold {reply['gold']!r}, stated {reply['answer']!r}\n  > {clipped(reply['prompt'], 300)}"
+            )
+            lines.append(f"  {clipped(reply['cause'] or reply['trace'], 600)}")
+        lines.append(
+            f"\n{percent(pilot['accuracy'])} of {len(pilot['replies'])} replies were kept. This pilot spent {dollars(pilot['usd'])}."
+        )
+        lines += [f"{pilot['n_hidden']} replies were billed for reasoning that the server hid."] * bool(
+            pilot["n_hidden"]
+        )
+    return "\n".join(lines)
+
+
+def grades(kind: str, rows: Sequence["Grade"]) -> str:
+    counts = Counter(row["outcome"] for row in rows)
+    shown = table(
+        ("row", "outcome", "extracted", "gold"),
+        [(r["row"], r["outcome"], clipped(r["extracted"], 40), clipped(r["gold"], 40)) for r in rows],
+    )
+    return f"{shown}\n\n{kind} verifier, {len(rows):,} rows: " + ", ".join(
+        f"{n:,} {outcome}" for outcome, n in counts.most_common()
+    )
+
+
+def findings(audit: "Audit") -> str:
+    lines = [f"The audit of {audit.path} {'passed' if audit.passed else 'FAILED'}."]
+    lines += [f"  broken       {failure['file']}: {failure['rule']}" for failure in audit.failures]
+    return "\n".join(
+        lines
+        + [f"  checked      {text}" for text in audit.checked]
+        + [f"  not checked  {text}" for text in audit.unchecked]
+    )

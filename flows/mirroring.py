@@ -1,0 +1,80 @@
+"""The MLflow mirror runs in a process of its own, so that neither its start-up nor an outage can stall a run."""
+
+import json
+import os
+import queue
+import select
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.history import Configured, Plan, Stop
+from autotune.storage.mirror import Mirror
+from autotune.storage.run import Run
+from autotune.tasks.job import Watcher
+
+RETRY_SECONDS = 20.0
+
+
+class Mirroring(Watcher):
+    """Our side: it only ever says which folder has news."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.process = process
+
+    def finished(self, run: Run) -> None:
+        if isinstance(run.history.records[-1], Configured | Plan | Stop):
+            self._tell(run.path, "RUNNING", wants_answer=False)
+
+    def flush(self, path: Path, status: str = "RUNNING") -> bool:
+        """Whether MLflow is now up to date. A server is not waited for; the embedded store may have to be made."""
+        assert self.process.stdout
+        self._tell(path, status, wants_answer=True)
+        patience = 20 if os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http") else 120
+        return (
+            bool(select.select([self.process.stdout], [], [], patience)[0]) and self.process.stdout.readline() == "1\n"
+        )
+
+    def _tell(self, path: Path, status: str, wants_answer: bool) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):
+            print(json.dumps([str(path), status, wants_answer]), file=self.process.stdin)
+
+
+def main() -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    news: queue.SimpleQueue[list | None] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin:
+            news.put(json.loads(line))
+        news.put(None)
+
+    threading.Thread(target=listen, daemon=True).start()
+    os.nice(5)
+    mirror, runs, due = Mirror(), dict[str, Run](), dict[str, str]()
+    with suppress(Exception):
+        assert mirror.client  # import MLflow while the run is starting
+    while True:
+        messages = []
+        with suppress(queue.Empty):
+            messages.append(news.get(timeout=RETRY_SECONDS))
+            while True:
+                messages.append(news.get_nowait())
+        due |= {message[0]: message[1] for message in messages if message}
+        for path, status in list(due.items()):
+            try:
+                mirror.sync(runs.setdefault(path, Run(Path(path))), status=status)
+                del due[path]
+            except Exception:  # whatever is wrong with MLflow, the run goes on and this is tried again
+                traceback.print_exc(limit=1)
+        for path, _, wants_answer in filter(None, messages):
+            if wants_answer:
+                print(int(path not in due), file=answers, flush=True)
+        if None in messages:
+            os._exit(0)
+        if not any(message and message[2] for message in messages):
+            threading.Event().wait(0.5)  # quick phases are mirrored together

@@ -1,0 +1,164 @@
+"""Check everything and estimate, before spending."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from autotune.config import Config, OpenAI
+from autotune.config_file import ConfigSource, load_config
+from autotune.errors import InputError
+from autotune.files import home
+from autotune.flows.prepare import Prepared, prepare
+from autotune.history import UNTRAINED, Edition
+from autotune.parts import Parts
+from autotune.problems import Drawn
+from autotune.protocols import Errand, PromptSet
+from autotune.sources.local import Local
+from autotune.storage.notes import prompt_notes
+from autotune.storage.run import Run, StoredPrompts, runs_folder
+from autotune.storage.trace_store import StoreLedger
+from autotune.types import Prompt, Request
+from autotune.verifiers.grader import Grader
+
+
+@dataclass
+class Estimate:
+    """docs/results.md explains each field."""
+
+    name: str
+    method: str
+    epsilon: float
+    n_prompts: int
+    prompts_digest: str
+    n_pool: int
+    n_validation: int
+    n_certificate: int
+    n_owned: int
+    traces_least: int
+    traces_most: int
+    screened_per_second: float
+    seconds_most: float
+    usd_per_trace: float | None = None
+    usd_most: float | None = None
+    pilot: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) -> Estimate:
+    """Spends nothing, unless `pilot` asks for that many traces. They go into the store, where runs find them."""
+    loaded = load_config(config, overrides)
+    run = Run(runs_folder() / loaded.name).refresh()
+    prepared = prepare(run, loaded)
+    parts, (edition, pool) = prepared.parts, _pool(run, prepared)
+    prompts = pool.take(range(min(len(pool), max(pilot, 256))))
+    least, most = _traces(parts, len(pool))
+    rate = _screening_rate(parts, prompts)
+    # Each phase screens about as many prompts as a uniform sample would need, and training costs about ten rollouts a trace.
+    rollouts = (
+        min(len(pool), 100 / loaded.epsilon) * 3
+        + 10 * min(most, len(pool))
+        + 5 * edition.n_validation
+        + edition.n_certificate
+    )
+    sizes = (
+        edition.n_prompts,
+        edition.digest,
+        edition.n_pool,
+        edition.n_validation,
+        edition.n_certificate,
+        edition.n_owned,
+    )
+    estimate = Estimate(loaded.name, loaded.method, loaded.epsilon, *sizes, least, most, rate, rollouts / rate)
+    estimate.notes += prompt_notes(loaded, edition)
+    if isinstance(loaded.source, OpenAI) and loaded.method != "answer-only":
+        estimate.usd_per_trace = _worst_price(parts, prompts)
+    if pilot:
+        estimate.pilot = _pilot(parts, prompts[:pilot])
+        estimate.usd_per_trace = estimate.pilot["usd_per_reply"]
+        estimate.seconds_most += most * estimate.pilot["seconds_per_reply"]
+    if estimate.usd_per_trace is not None:
+        estimate.usd_most = min(
+            most * estimate.usd_per_trace, math.inf if loaded.budget.usd is None else loaded.budget.usd
+        )
+    return estimate
+
+
+def _pool(run: Run, prepared: Prepared) -> tuple[Edition, PromptSet]:
+    if not prepared.reading:
+        return run.history.edition, run.prompts("pool")
+    edition, tables = prepared.reading
+    if tables:
+        return edition, StoredPrompts(tables["pool"].lazy(), edition.n_pool)
+    return edition, Drawn(prepared.parts.problem, "pool", edition.n_pool)
+
+
+def _traces(parts: Parts, n_pool: int) -> tuple[int, int]:
+    """How soon a student learns cannot be known beforehand: this is the first quota, and what the limits allow."""
+    config = parts.config
+    limit = config.budget.rollouts if config.reference else config.budget.traces
+    most = min(n_pool * parts.source.most_tries(n_pool), math.inf if limit is None else limit)
+    return int(min(config.weak_size or parts.student.first_quota, most)), int(most)
+
+
+def _screening_rate(parts: Parts, prompts: Sequence[Prompt]) -> float:
+    model, inputs = (
+        parts.student.load(None),
+        [prompt.input for prompt in prompts[: max(8, parts.student.shard_size // 32)]],
+    )
+    started = time.perf_counter()
+    model.greedy(inputs)
+    return len(inputs) / (time.perf_counter() - started)
+
+
+def _worst_price(parts: Parts, prompts: Sequence[Prompt]) -> float | None:
+    from autotune.sources.server import Server
+
+    assert isinstance(server := parts.source.generator, Server)
+    name, listed = server.wire.settings.model, server.models()
+    if listed and not any(name.casefold() in (other := m.casefold()) or other in name.casefold() for m in listed):
+        raise InputError(f"{server.wire.url} does not list the model {name!r}. It has: {', '.join(listed[:20])}.")
+    orders = [server.wire.order(Request(prompt, 0)) for prompt in prompts]
+    return float(np.mean([order.most_usd for order in orders])) if server.wire.settings.usd_per_mtok else None
+
+
+def _pilot(parts: Parts, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    config, generator = parts.config, parts.source.generator
+    requests = [Request(prompt, 0) for prompt in prompts][
+        : config.budget.rollouts if config.reference else config.budget.traces
+    ]
+
+    def spread(shards: list[list[Request]]) -> Any:
+        assert isinstance(generator, Local)
+        return (generator.write(shard, UNTRAINED) for shard in shards)
+
+    with StoreLedger(home(), *pilot_scope(config), config.budget.usd) as ledger:
+        started, before = time.perf_counter(), ledger.spent
+        replies = generator.generate(requests, Errand(ledger, UNTRAINED, spread)) if requests else []
+        seconds, usd = time.perf_counter() - started, ledger.spent - before
+    arrived = [(request, reply) for request, reply in zip(requests, replies, strict=True) if reply]
+    if not arrived:
+        raise InputError("The budget does not cover one request's worst case. Raise it, or lower max_tokens.")
+    rows = [
+        {"prompt": request.prompt.input, "gold": request.prompt.answer, "answer": answer, "outcome": outcome}
+        | {"trace": reply.text, "cause": reply.cause, "usd": reply.usd}
+        for (request, reply), answer, outcome in zip(
+            arrived, *parts.source.judge(arrived, Grader(parts.verifier)), strict=True
+        )
+    ]
+    return {
+        "accuracy": sum(row["outcome"] == "kept" for row in rows) / len(rows),
+        "usd": usd,
+        "usd_per_reply": sum(reply.usd for _, reply in arrived) / len(rows),
+        "seconds_per_reply": seconds / len(rows),
+        "n_hidden": sum(reply.hidden_tokens > 0 for _, reply in arrived),
+        "replies": rows,
+    }
+
+
+def pilot_scope(config: Config) -> tuple[str, int]:
+    """All the pilots of one name share one account, which the config's dollar budget bounds."""
+    return f"pilot {config.name}", 0

@@ -1,0 +1,84 @@
+"""The embedded Prefect server. Prefect's own temporary one is orphaned when its parent is killed."""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+
+import filelock
+
+from autotune.errors import InputError
+from autotune.files import home
+from autotune.flows.children import child
+
+
+@contextmanager
+def embedded_server(port: int = 0, scheduler: bool = False, ui: bool = False) -> Iterator[str]:
+    """Yields its URL at once: the socket is ours, so requests queue while the server starts."""
+    with ExitStack() as stack:
+        try:
+            listener = socket.create_server(("127.0.0.1", port))
+        except OSError as error:
+            raise InputError(f"Cannot listen on port {port}: {error.strerror}. Choose another.") from None
+        with listener:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            settings = {
+                "PREFECT_HOME": str(home() / "prefect"),
+                "PREFECT_UI_ENABLED": str(ui),
+                "PREFECT_UI_API_URL": url,
+                "PREFECT_UI_STATIC_DIRECTORY": str(home() / "prefect" / "ui"),
+                "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+                "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url.removesuffix("/api"),
+                "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+                "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+                "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
+            }
+            stack.enter_context(
+                child(__name__, str(listener.fileno()), str(int(scheduler)), env=settings, pass_fds=[listener.fileno()])
+            )
+        yield url
+
+
+def _migrate() -> None:
+    """Under a lock, since two at once can ruin the store. One that was killed while being made is made again."""
+    import asyncio
+
+    from prefect.server.database import provide_database_interface
+
+    (folder := home() / "prefect").mkdir(exist_ok=True)
+    with filelock.FileLock(folder / "lock"):
+        if not any(folder.glob("migrated-*")):
+            for unfinished in folder.glob("prefect.db*"):
+                unfinished.unlink()
+        if (
+            not (stamp := folder / f"migrated-{metadata.version('prefect')}").exists()
+            or not (folder / "prefect.db").exists()
+        ):
+            asyncio.run(provide_database_interface().create_db())
+            stamp.touch()
+
+
+def main() -> None:
+    import gc
+
+    gc.disable()  # start-up makes millions of objects and frees none
+
+    def end_with_parent() -> None:
+        sys.stdin.read()
+        os._exit(0)  # SQLite has everything that was acknowledged
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    sys.stdout = sys.stderr
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    _migrate()
+    app = create_app(ephemeral=sys.argv[2] == "0", final=True)
+    gc.freeze()
+    gc.enable()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600))
+    server.run(sockets=[socket.socket(fileno=int(sys.argv[1]))])

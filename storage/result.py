@@ -1,0 +1,128 @@
+"""What a run has come to, worked out from its records."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from autotune.files import home
+from autotune.history import History, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
+from autotune.storage.notes import notes, other_runs
+from autotune.storage.run import Run
+from autotune.storage.trace_store import StoreLedger
+
+COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
+DOLLARS = ("usd", "usd_standalone")
+
+
+@dataclass
+class Result:
+    """docs/results.md explains each field."""
+
+    name: str
+    path: str
+    method: str
+    seed: int
+    epsilon: float
+    delta: float
+    stop_reason: StopReason | None
+    n_cot: int
+    n_paid: int
+    usd: float
+    usd_standalone: float
+    n_reference: int
+    n_student: int
+    n_comp: int
+    n_eval: int
+    n_verifier: int
+    n_cut_off: int
+    n_uncovered: int
+    eta: float | None
+    n_too_long: int
+    seconds: float
+    phases: list[dict[str, Any]]
+    n_prompts: int = 0
+    prompts_digest: str | None = None
+    n_owned: int = 0
+    error: float | None = None
+    error_bound: float | None = None
+    certified: bool = False
+    n_holdout: int | None = None
+    n_wrong: int | None = None
+    look_delta: float | None = None
+    share_accurate: float | None = None
+    pass_at_k: dict[str, float] = field(default_factory=dict)
+    model: list[int] = field(default_factory=list)
+    prompts_changed: bool = False
+    other_runs: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def phases_of(history: History) -> list[dict[str, Any]]:
+    """One object a phase. A look counts toward the phase before it, so that the phases add up to the totals."""
+    phases: list[dict[str, Any]] = []
+    for record in history.records:
+        if isinstance(record, Plan) and record.phase == len(phases):
+            facts = {"phase": record.phase, "err_j": None, "p_j": None, "ess": None, "error": None, "aborted": False}
+            phases.append(facts | dict.fromkeys(("n_selected", "n_comp", *COUNTS), 0) | dict.fromkeys(DOLLARS, 0.0))
+        if isinstance(record, Ranked | Sampled | Queried | Measured | Scored) and phases:
+            for name in ("n_selected", *COUNTS, *DOLLARS):
+                phases[-1][name] += getattr(record, name, 0)
+            phases[-1]["n_comp"] = phases[-1]["n_reference"] + phases[-1]["n_student"]
+        if isinstance(record, Sampled):
+            phases[-1]["aborted"] |= record.aborted
+        if isinstance(record, Measured):
+            phases[-1] |= {name: getattr(record, name) for name in ("err_j", "p_j", "ess", "error")}
+    return phases
+
+
+def result_of(run: Run) -> Result:
+    history, config, phases = run.history, run.config, phases_of(run.history)
+    if (charges := unrecorded_charges(run)) and phases:
+        phases[-1] |= {"n_paid": phases[-1]["n_paid"] + len(charges), "usd": phases[-1]["usd"] + math.fsum(charges)}
+    totals: dict[str, Any] = {name: int(history.total(name)) for name in COUNTS}
+    totals["n_paid"] += len(charges)
+    totals |= {name: math.fsum(phase[name] for phase in phases) for name in DOLLARS}
+    n_tried = history.total("n_kept") + totals["n_uncovered"]
+    result = Result(
+        name=config.name,
+        path=str(run.path),
+        method=config.method,
+        seed=config.seed,
+        epsilon=config.epsilon,
+        delta=config.delta,
+        stop_reason=history.stop.reason if history.stop else None,
+        n_comp=totals["n_reference"] + totals["n_student"],
+        eta=totals["n_uncovered"] / n_tried if n_tried else None,
+        n_too_long=next((r.trained.n_too_long for r in reversed(history.rounds) if r.trained.n_examples), 0),
+        seconds=sum(step.seconds for step in run.journal.steps),
+        phases=phases,
+        **totals,
+    )
+    if run.editions:
+        edition = history.edition
+        result.n_prompts, result.prompts_digest, result.n_owned = edition.n_prompts, edition.digest, edition.n_owned
+    if latest := history.latest:
+        look, scored = latest.look, latest.scored
+        result.error, result.error_bound = scored.n_wrong / look.n_holdout, scored.error_bound
+        result.certified = scored.error_bound <= config.epsilon
+        result.n_holdout, result.n_wrong, result.look_delta = look.n_holdout, scored.n_wrong, look.look_delta
+        result.share_accurate = scored.share_accurate
+        result.pass_at_k = {str(2**i): share for i, share in enumerate(scored.pass_at_k)}
+        result.other_runs = other_runs(run, run.by_look[look.number, Look])
+    if serving := history.serving:
+        result.model = list(serving.look.members)
+        result.prompts_changed = run.edition(serving.look.edition).digest != history.edition.digest
+    result.notes = notes(run) if run.editions else []
+    return result
+
+
+def unrecorded_charges(run: Run) -> list[float]:
+    """What a query step that has not finished has cost so far."""
+    history = run.history
+    if Sampled not in history.open_round or Queried in history.open_round or not (home() / "traces.db").exists():
+        return []
+    with StoreLedger(home(), history.configured.run_id, len(history.rounds), None) as ledger:
+        return ledger.charges()["usd"].to_list()
