@@ -30,7 +30,7 @@ class Uniform(Curriculum):
         return ()
 
     def quota(self, history: History, n_asked: int) -> int:
-        return max(history.configured.first_quota // 4, math.ceil(n_asked * self.growth))
+        return max(history.configured.first_quota // 2, 1, math.ceil(n_asked * self.growth))
 
     def pool_size(self) -> int:
         return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))

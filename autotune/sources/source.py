@@ -22,6 +22,7 @@ from autotune.verifiers.grader import Grader, answers_of
 
 FIRST_CHUNK, LARGEST_CHUNK = 32, 4096  # prompts; a source is trusted with more as it shows that it works
 LARGEST_WAVE = 1 << 16  # requests
+FLOOR_TOLERANCE = 1e-6  # in logs: a trace of probability exactly 1/coverage must pass
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Source:
     def __init__(self, config: Config, generator: Generator, verifier: Verifier) -> None:
         self.config, self.generator, self.verifier = config, generator, verifier
         self.reference = reference = config.reference
-        self.log_floor = -math.log(reference.coverage) - 1e-6 if reference and reference.coverage else None
+        self.log_floor = -math.log(reference.coverage) - FLOOR_TOLERANCE if reference and reference.coverage else None
         self.early_stop = not reference or reference.early_stop
         self.least_yield = 0.02 if reference else 0.1  # a weak reference is still of use: the student builds on it
 

@@ -18,6 +18,7 @@ from autotune.students.tree import Tokens, by_tokens
 from autotune.types import Learned, Lesson
 
 CHECKPOINT_SECONDS = 30.0
+MOST_REPLAY = 4  # earlier examples for each pass over a fresh one
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Recipe:
     continued_share: float  # of that rate, when training on from an earlier model
     weight_decay: float
     batch_size: int
-    passes: int  # over the fresh examples; as many earlier ones are replayed among them
+    passes: int  # over the fresh examples; earlier ones are replayed among them
     min_steps: int
     fitted_loss: float  # nats a trace, below which more training on the same traces gains little
 
@@ -53,7 +54,9 @@ def schedule(examples: Sequence[Encoded], recipe: Recipe, seed: int) -> list[lis
         return np.concatenate([indices[:0], *laps])[:count]
 
     learned = cycle(fresh, recipe.passes * len(fresh))
-    replayed = cycle(earlier, min(len(learned), recipe.passes * len(earlier)) or len(earlier))
+    # Failures are a skewed sample, and a lesson that is half failures unlearns as much as it teaches.
+    n_replayed = min(max(len(learned), min(len(earlier), MOST_REPLAY * len(learned))), recipe.passes * len(earlier))
+    replayed = cycle(earlier, n_replayed or len(earlier))
     filler = cycle(
         np.arange(len(examples)), max(0, recipe.min_steps * recipe.batch_size - len(learned) - len(replayed))
     )

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The folder that holds babi/ and gsm8k/; see docs/benchmarks.md.
+DATA ?= ../shared/data
+
+.PHONY: demo test lint docs benchmark benchmark-speed benchmark-savings benchmark-operations
+
+demo: .venv/installed
+	$(BIN)/autotune demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+docs: .venv/installed
+	$(BIN)/python docs/write_config.py > docs/config.md
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.table1
+	$(BIN)/python -m benchmarks.promise
+
+benchmark-speed: .venv/installed-dev
+	$(BIN)/python -m benchmarks.speed --data $(DATA)
+
+benchmark-savings: .venv/installed
+	$(BIN)/python -m benchmarks.savings --data $(DATA)
+
+benchmark-operations: .venv/installed-dev
+	$(BIN)/python -m benchmarks.operations --data $(DATA)
+	$(BIN)/python -m benchmarks.soak
+
+# PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take a CPU build: one that pip's
+# own settings offer, or else PyTorch's.
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+		$(BIN)/pip install -q torch==2.13.0+cpu 2>/dev/null || \
+		$(BIN)/pip install -q torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	touch $@
+
+.venv/installed: pyproject.toml | .venv/torch
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | .venv/torch
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,163 @@
+"""A paid service on loopback, which keeps its own bill."""
+
+import json
+import random
+import re
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import toy
+
+KEY = "sk-test-0123456789abcdef"
+PRICES = {"input": 10.0, "output": 40.0}
+
+
+class FakeOpenAI(ThreadingHTTPServer):
+    """`behave(n)` names what happens to request n."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.behave, self.delay = (lambda n: "ok"), 0.0
+        self.bill, self.billed, self.times, self.bodies = 0.0, Counter(), [], []
+        self.files, self.batches, self.batch_end, self.batch_share = {}, {}, "completed", 1.0
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose."""
+
+    def settings(self, **changes):
+        return {
+            "kind": "openai",
+            "base_url": self.url,
+            "model": "teacher",
+            "usd_per_mtok": PRICES,
+            "max_tokens": 200,
+        } | changes
+
+    def faults(self, seed, names, rate):
+        self.behave = lambda n: (
+            random.Random(f"{seed} {n}").choice(names) if random.Random(f"{n} {seed}").random() < rate else "ok"
+        )
+
+    def complete(self, body, how):
+        prompt, limit = body["messages"][-1]["content"], body["max_tokens"]
+        read, written = len(prompt) // 4 + 8, {"length": limit, "overrun": 10 * limit}.get(how, min(limit, 30))
+        with self.lock:
+            self.bill += (read * PRICES["input"] + written * PRICES["output"]) / 1e6
+            self.billed[prompt] += 1
+        answer = f"Answer: {'banana' if how == 'wrong' else toy.number_of(prompt)}"
+        message = {
+            "null": {"content": None},
+            "refusal": {"content": None, "refusal": "I will not."},
+            "reasoning_content": {"content": answer, "reasoning_content": "Deep thought."},
+            "reasoning": {"content": answer, "reasoning": "Deep thought."},
+            "inline": {"content": f"<think>\nDeep thought.\n</think>\n{answer}"},
+        }.get(how, {"content": f"I recall it.\n{answer}"})
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "completion_tokens_details": {"reasoning_tokens": 20 * (how == "hidden")},
+        }
+        choice = {"message": message, "finish_reason": "length" if how == "length" or limit < 30 else "stop"}
+        return {"choices": None if how == "no_choices" else [choice], "usage": None if how == "no_usage" else usage}
+
+    def batch(self, name):
+        batch = self.batches[name]
+        if batch["status"] == "in_progress" and self.batch_end != "in_progress":
+            lines = self.files[batch["input_file_id"]]
+            ran = lines[: max(1, round(self.batch_share * len(lines)))]
+            self.files[f"out-{name}"] = [
+                {
+                    "custom_id": line["custom_id"],
+                    "response": {"status_code": 200, "body": self.complete(line["body"], "ok")},
+                }
+                for line in ran
+            ]
+            self.files[f"err-{name}"] = [
+                {"custom_id": line["custom_id"], "response": None, "error": {"code": "batch_expired"}}
+                for line in lines[len(ran) :]
+            ]
+            batch |= {"status": self.batch_end, "output_file_id": f"out-{name}", "error_file_id": f"err-{name}"}
+        return batch
+
+
+ERRORS = {
+    "429": (429, "Slow down"),
+    "500": (500, "Oops"),
+    "503": (503, "Overloaded"),
+    "quota": (429, "insufficient_quota"),
+    "unknown_model": (404, "The model does not exist"),
+    "revoked": (401, f"Incorrect API key provided: {KEY}"),
+    "too_long": (400, "This model's maximum context length is 4096 tokens"),
+    "bad_field": (400, "Unsupported parameter: temperature"),
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def send(self, status, payload, kind="application/json", **headers):
+        data = (payload if isinstance(payload, str) else json.dumps(payload)).encode()
+        self.send_response(status)
+        for name, value in {"Content-Type": kind, "Content-Length": len(data), **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_GET(self):
+        parts = self.path.partition("?")[0].split("/")[2:]
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            self.send(401, {"error": {"message": f"Bad key: {self.headers['Authorization']}"}})
+        elif parts == ["models"]:
+            self.send(200, {"data": [{"id": "teacher"}, {"id": "other"}]})
+        elif parts == ["batches"]:
+            self.send(200, {"data": list(self.server.batches.values()), "has_more": False})
+        elif parts[0] == "batches":
+            self.send(200, self.server.batch(parts[1]))
+        else:
+            self.send(200, "\n".join(map(json.dumps, self.server.files[parts[1]])), "application/octet-stream")
+
+    def do_POST(self):
+        server, raw = self.server, self.rfile.read(int(self.headers["Content-Length"])).decode()
+        if self.path.endswith("/files"):
+            server.files[name := f"file-{len(server.files)}"] = [
+                json.loads(x) for x in re.findall(r'^\{"custom_id.*', raw, re.M)
+            ]
+            return self.send(200, {"id": name})
+        body = json.loads(raw)
+        with server.lock:
+            how = server.behave(len(server.times))
+            server.times.append(time.time())
+            server.bodies.append(body)
+        if how in ERRORS or how.startswith("wait "):
+            status, message = ERRORS.get(how, ERRORS["429"])
+            return self.send(
+                status, {"error": {"message": message}}, Retry_After=how[5:] if how.startswith("wait ") else "0"
+            )
+        if self.path.endswith("/batches"):
+            name = f"batch-{len(server.batches)}"
+            payload = server.batches[name] = {
+                "id": name,
+                "status": "in_progress",
+                "input_file_id": body["input_file_id"],
+            }
+        else:
+            payload = server.complete(body, how)
+        time.sleep({"hang": 1.5, "hang_long": 60}.get(how, server.delay))
+        if how == "drop":
+            self.close_connection = True
+        elif how == "text":
+            self.send(200, f"Service says hello to {KEY}", "text/plain")
+        else:
+            self.send(200, payload)

@@ -1,0 +1,70 @@
+import json
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import autotune
+from autotune.files import digest
+from autotune.history import Configured
+from autotune.storage.run import Run
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-P", "-m", "autotune.cli"]
+
+
+def automaton(**changes):
+    problem = {"name": "automaton", "states": 6, "symbols": 12, "length": 8} | changes.pop("problem", {})
+    return {"name": "run", "epsilon": 0.05, "problem": problem, "student": {"kind": "table"}} | changes
+
+
+def run(config, *overrides):
+    return autotune.run(config, overrides, track=False)
+
+
+def cli(*arguments, status=0):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=400)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def cli_json(*arguments):
+    return json.loads(cli(*arguments, "--json").stdout)
+
+
+def untracked_process(config):
+    """A run in a process of its own, without the seconds that Prefect and MLflow take to start."""
+    code = "import autotune, json, sys; autotune.run(json.loads(sys.argv[1]), track=False)"
+    return subprocess.Popen([sys.executable, "-P", "-c", code, json.dumps(config)], stderr=subprocess.DEVNULL)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return value
+
+
+def n_steps(folder):
+    return len(list(Path(folder).glob("steps/*")))
+
+
+def substance(folder):
+    """Every decision, count, table and model of a run: all but names and times."""
+    steps = [step for step in Run.open(folder).journal.steps if not isinstance(step.record, Configured)]
+    return [
+        (
+            asdict(step.record),
+            {f.name: digest(f) for f in step.folder.rglob("*.*") if f.name not in ("seal.json", "record.parquet")},
+        )
+        for step in steps
+    ]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
