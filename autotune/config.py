@@ -233,6 +233,8 @@ class HuggingFaceStudent(NeuralStudent):
     """The Hub revision. A run keeps to the one that it started with."""
     lora_rank: Count = 16
     """The rank of the adapter."""
+    server: Annotated[str, Field(pattern=r"^https?://[^@?]+$")] | None = None
+    """The `/v1` URL of a vLLM server to roll the student out on; see docs/operating.md."""
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
 

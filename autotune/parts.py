@@ -16,13 +16,16 @@ from autotune.sources.source import Source
 from autotune.verifiers import build_verifier
 
 
-def identify(config: Config, pinned: Mapping[str, str]) -> dict[str, str]:
+def identify(config: Config, before: Config | None, pinned: Mapping[str, str]) -> dict[str, str]:
     """What a name alone does not fix. A run keeps to the Hub revisions that it started with."""
     identities = {}
     for name in ("student", "teacher", "reference", "verifier"):
         section = getattr(config, name)
         if isinstance(section, settings.HuggingFaceStudent | settings.HuggingFace):
-            identities[name] = revision_of(section.model, pinned.get(name, section.revision))
+            is_same = all(
+                getattr(getattr(before, name, None), key, 0) == getattr(section, key) for key in ("model", "revision")
+            )
+            identities[name] = revision_of(section.model, pinned[name] if is_same else section.revision)
         elif function := getattr(section, "function", None):
             identities[name] = fingerprint(function, config.folder)
     return identities

@@ -66,7 +66,11 @@ class Predictor:
         for model, source in self.folders.items():
             if source:
                 shutil.copytree(source, folder / str(model))
-        saved = {"config": self.config.model_dump(mode="json"), "identities": self.identities, "members": self.members}
+        saved = {
+            "config": self.config.model_dump(mode="json", exclude={"student": {"server"}}),
+            "identities": self.identities,
+            "members": self.members,
+        }
         (folder / "predictor.json").write_text(json.dumps(saved, indent=1))
 
     @classmethod

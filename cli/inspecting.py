@@ -109,7 +109,7 @@ def export(
     """Export a run's model or traces."""
     if not (model or pyfunc or traces or uncovered) or (merged and not model) or (register and not pyfunc):
         raise InputError(
-            "Say what to export: --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
+            "Give --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
         )
     from autotune.flows import export
     from autotune.flows.tuned import load

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from autotune.cli.output import dollars, duration, percent, working
+from autotune.cli.summaries import sides
 from autotune.history import Edition, Measured, Plan, Scored
 from autotune.storage.notes import prompt_notes
 from autotune.storage.run import Run
@@ -41,8 +42,7 @@ class Display(Watcher):
         history, name = run.history, run.config.name
         match history.records[-1]:
             case Edition() as edition:
-                sizes = f"{edition.n_pool:,} in the pool, {edition.n_validation:,} for validation and {edition.n_certificate:,} for the certificate"
-                self._say("\n".join([f"{name}: prompts: {sizes}", *prompt_notes(run.config, edition)]))
+                self._say("\n".join([f"{name}: prompts: {sides(edition)}", *prompt_notes(run.config, edition)]))
             case Measured() as measured:
                 count, unit = ("n_reference", "rollouts") if run.config.reference else ("n_cot", "traces")
                 spent = f"{history.total(count):,} {unit}" + (

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from autotune.flows.audit import Audit
     from autotune.flows.grade import Grade
     from autotune.flows.plan import Estimate
+    from autotune.history import Edition
     from autotune.storage.result import Result
 
 _WHY = {
@@ -44,7 +45,7 @@ def costs(result: "Result") -> list[tuple[str, str]]:
         ),
         (
             "money",
-            f"{dollars(result.usd)} for {result.n_paid:,} requests; {dollars(result.usd_standalone)} with an empty trace store",
+            f"{dollars(result.usd)} for {result.n_paid:,} requests; {dollars(result.usd_standalone)} standalone",
             result.n_paid or result.usd_standalone,
         ),
         ("student rollouts", f"{result.n_student:,} to screen, {result.n_eval:,} to evaluate", True),
@@ -56,8 +57,8 @@ def costs(result: "Result") -> list[tuple[str, str]]:
 
 
 def remarks(result: "Result") -> list[str]:
-    others = f"These runs looked at the same prompts, and picking the best of them weakens the bound: {', '.join(result.other_runs)}."
-    return result.notes + [others] * bool(result.other_runs)
+    warning = "These runs looked at the same prompts, and picking the best of them weakens the bound"
+    return result.notes + [f"{warning}: {', '.join(result.other_runs)}."] * bool(result.other_runs)
 
 
 def summary(result: "Result") -> str:
@@ -111,17 +112,15 @@ def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
     return "\n".join(lines)
 
 
+def sides(of: "Estimate | Edition") -> str:
+    return f"{of.n_pool:,} in the pool, {of.n_validation:,} for validation, {of.n_certificate:,} for the certificate"
+
+
 def estimate(plan: "Estimate") -> str:
     rows = [
-        (
-            "prompts",
-            f"{plan.n_prompts:,}: {plan.n_pool:,} in the pool, {plan.n_validation:,} for validation, {plan.n_certificate:,} for the certificate",
-        ),
+        ("prompts", f"{plan.n_prompts:,}: {sides(plan)}"),
         ("traces", f"from {plan.traces_least:,} to {plan.traces_most:,}: the run stops as soon as it is certified"),
-        (
-            "time",
-            f"roughly {duration(plan.seconds_most)} if it needs them all; the student answers {plan.screened_per_second:,.1f} prompts a second",
-        ),
+        ("time", f"roughly {duration(plan.seconds_most)} for all, screening {plan.screened_per_second:,.1f} a second"),
     ]
     if plan.usd_most is not None:
         each = (
@@ -133,11 +132,12 @@ def estimate(plan: "Estimate") -> str:
     if pilot := plan.pilot:
         for reply in pilot["replies"]:
             lines.append(
-                f"\n[{reply['outcome']}] gold {reply['gold']!r}, stated {reply['answer']!r}\n  > {clipped(reply['prompt'], 300)}"
+                f"\n[{reply['outcome']}] gold {reply['gold']!r}, stated {reply['answer']!r}"
+                f"\n  > {clipped(reply['prompt'], 300)}"
             )
             lines.append(f"  {clipped(reply['cause'] or reply['trace'], 600)}")
         lines.append(
-            f"\n{percent(pilot['accuracy'])} of {len(pilot['replies'])} replies were kept. This pilot spent {dollars(pilot['usd'])}."
+            f"\n{percent(pilot['accuracy'])} of {len(pilot['replies'])} replies were kept, for {dollars(pilot['usd'])}."
         )
         lines += [f"{pilot['n_hidden']} replies were billed for reasoning that the server hid."] * bool(
             pilot["n_hidden"]

@@ -90,7 +90,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
     for step in journal.steps:
         if run.history.records and not run_code:
             may_verify = run.config.verifier.kind != "python"
-            may_replay = may_verify and run.config.student.kind != "python"
+            may_replay = may_verify and not any(getattr(run.config.student, key, None) for key in ("class_", "server"))
         try:
             Rules(run, step, may_verify).check()
             if may_replay:

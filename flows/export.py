@@ -34,8 +34,8 @@ Trained by AutoTune with the `{method}` method, on {n_cot:,} teacher traces and 
 
 ## Certificate
 
-Its error is at most **{bound:.2%}**, {verdict} the target of {epsilon:.2%}. It failed {n_wrong:,} of {n_holdout:,} held-out
-prompts, and this is the one-sided Clopper-Pearson bound at level {level:.3g} (delta = {delta} over all looks).
+Its error is at most **{bound:.2%}**, {verdict} the target of {epsilon:.2%}. It failed {n_wrong:,} of {n_holdout:,}
+held-out prompts, and this is the one-sided Clopper-Pearson bound at level {level:.3g} (delta = {delta} over all looks).
 
 The bound speaks of greedy decoding, judged by the `{verifier}` verifier, on prompts drawn like those with the digest
 `{digest}`, and of nothing else. The run's record ends with the digest `{head}`.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from autotune.config import Config
 from autotune.config_file import ConfigSource, load_config
+from autotune.errors import InputError
 from autotune.flows.cluster import mapper_for
 from autotune.flows.loop import advance
 from autotune.flows.prepare import Prepared, prepare
@@ -35,6 +36,8 @@ def resume(
     opened = Run.open(run)
     with Services() as services:
         config = load_config(opened.config, overrides) if overrides else opened.config
+        if config.name != opened.config.name:
+            raise InputError("A new name is a new run: start it with `autotune run CONFIG --set name=NEW`.")
         return launch(opened, config, services if track else None, watcher, read_prompts=False)
 
 
@@ -60,7 +63,7 @@ def _tracked(job: Job, prepared: Prepared, services: Services) -> None:
     from autotune.flows.orchestration import run_as_flow
 
     def work() -> None:
-        status = "FAILED"
+        status = "FINISHED"
         try:
             advance(job, prepared)
         except BaseException as error:

@@ -29,7 +29,7 @@ class Mirroring(Watcher):
         if isinstance(run.history.records[-1], Configured | Plan | Stop):
             self._tell(run.path, "RUNNING", wants_answer=False)
 
-    def flush(self, path: Path, status: str = "RUNNING") -> bool:
+    def flush(self, path: Path, status: str = "FINISHED") -> bool:
         """Whether MLflow is now up to date. A server is not waited for; the embedded store may have to be made."""
         assert self.process.stdout
         self._tell(path, status, wants_answer=True)
@@ -55,7 +55,8 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     os.nice(5)
-    mirror, runs, due = Mirror(), dict[str, Run](), dict[str, str]()
+    mirror, runs = Mirror(), dict[str, Run]()
+    due, statuses = dict[str, str](), dict[str, str]()
     with suppress(Exception):
         assert mirror.client  # import MLflow while the run is starting
     while True:
@@ -65,6 +66,9 @@ def main() -> None:
             while True:
                 messages.append(news.get_nowait())
         due |= {message[0]: message[1] for message in messages if message}
+        statuses |= due
+        if None in messages:  # a run that has not said how it ended was killed
+            due |= {path: "KILLED" for path, status in statuses.items() if status == "RUNNING"}
         for path, status in list(due.items()):
             try:
                 mirror.sync(runs.setdefault(path, Run(Path(path))), status=status)

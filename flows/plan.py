@@ -57,7 +57,7 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     prompts = pool.take(range(min(len(pool), max(pilot, 256))))
     least, most = _traces(parts, len(pool))
     rate = _screening_rate(parts, prompts)
-    # Each phase screens about as many prompts as a uniform sample would need, and training costs about ten rollouts a trace.
+    # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts.
     rollouts = (
         min(len(pool), 100 / loaded.epsilon) * 3
         + 10 * min(most, len(pool))
@@ -117,7 +117,8 @@ def _screening_rate(parts: Parts, prompts: Sequence[Prompt]) -> float:
 def _worst_price(parts: Parts, prompts: Sequence[Prompt]) -> float | None:
     from autotune.sources.server import Server
 
-    assert isinstance(server := parts.source.generator, Server)
+    server = parts.source.generator
+    assert isinstance(server, Server)
     name, listed = server.wire.settings.model, server.models()
     if listed and not any(name.casefold() in (other := m.casefold()) or other in name.casefold() for m in listed):
         raise InputError(f"{server.wire.url} does not list the model {name!r}. It has: {', '.join(listed[:20])}.")

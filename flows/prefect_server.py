@@ -34,7 +34,8 @@ def embedded_server(port: int = 0, scheduler: bool = False, ui: bool = False) ->
                 "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url.removesuffix("/api"),
                 "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
                 "PREFECT_API_DATABASE_MIGRATE_ON_START": "false",
-                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # less is rounded to 0, and spins
+                "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
                 "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
             }
             stack.enter_context(
@@ -80,5 +81,6 @@ def main() -> None:
     app = create_app(ephemeral=sys.argv[2] == "0", final=True)
     gc.freeze()
     gc.enable()
+    os.nice(10)  # torch's threads wait for each other, so one that is kept from its core stalls them all
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600))
     server.run(sockets=[socket.socket(fileno=int(sys.argv[1]))])

@@ -36,7 +36,7 @@ def prepare(
     """Writes nothing and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
     old = history.configured if history.records else None
-    identities = identify(config, json.loads(old.identities) if old else {})
+    identities = identify(config, history.config, json.loads(old.identities)) if old else identify(config, None, {})
     changed = changed_keys(history, config, identities) if old else ()
     parts = run.parts if old and not changed else Parts(config, identities, run.model)
     last = run.editions[-1] if run.editions else None

@@ -39,9 +39,7 @@ def firing(config: str, home: str, overrides: list[str] | None = None) -> None:
     if server := os.environ.get(_SERVED_BY):
         threading.Thread(target=_end_with, args=[Path(server)], daemon=True).start()
     result = launch.run(config, overrides or ())
-    print(
-        f"{result.name}: {result.stop_reason}, error at most {result.error_bound:.3%}; {result.n_cot} traces, ${result.usd:.2f}"
-    )
+    print(f"{result.stop_reason}: error at most {result.error_bound:.3%}, {result.n_cot} traces, ${result.usd:.2f}")
 
 
 def _end_with(lock: Path) -> None:

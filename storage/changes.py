@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Any
 
-from autotune.config import Config
+from autotune.config import Config, Function
 from autotune.config_file import flatten
 from autotune.curricula import build_curriculum
 from autotune.errors import InputError
-from autotune.history import History
+from autotune.history import History, Queried, Sampled
 
 _HOW_IT_IS_ASKED = "api_key_env usd_per_mtok.* concurrency requests_per_minute tokens_per_minute timeout batch"
 FREE = (
@@ -20,6 +20,7 @@ FREE = (
         "workers.*",
         "verifier.timeout",
         "student.device",
+        "student.server",
         "student.gradient_checkpointing",
     ),
     *("prompts.path", "prompts.holdout", "prompts.owned"),  # what they hold is compared, not where they are
@@ -32,20 +33,23 @@ def changed_keys(history: History, config: Config, identities: Mapping[str, str]
     """The keys that differ from the run's. Raises `InputError` if the run cannot go on with one of them."""
     old, new = (flatten(c.model_dump(mode="json")) for c in (history.config, config))
     changed = tuple(key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
-    grows = build_curriculum(history.config).can_tighten
+    grows, unused = build_curriculum(history.config).can_tighten, not history.total("n_asked")
     faults = [
         f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in changed
-        if not _allowed(key, old.get(key), new.get(key), grows)
+        if not (_allowed(key, old.get(key), new.get(key), grows) or (unused and _is_about_asking(key)))
     ]
     was = json.loads(history.configured.identities)
-    faults = faults or [
-        f"the {part}'s code or weights have changed" for part in was if was[part] != identities.get(part)
-    ]
+    edited = {part for part in was if was[part] != identities.get(part)}
+    if unused or (
+        isinstance(config.source, Function) and Sampled in history.open_round and Queried not in history.open_round
+    ):
+        edited -= {"teacher", "reference"}  # a function that halted the run has to be mended
+    faults = faults or [f"the {part}'s code or weights have changed" for part in sorted(edited)]
     if faults:
         raise InputError(
             f"The run {history.config.name!r} cannot go on with this config: {'; '.join(faults)}. Its past work would "
-            "be stale. Undo that, or start a run with a new name (--set name=NEW), which reuses the traces already bought."
+            "be stale. Undo that, or start a run with a new name (--set name=NEW), which reuses bought traces."
         )
     return changed
 
@@ -58,6 +62,12 @@ def _allowed(key: str, old: Any, new: Any, grows: bool) -> bool:
     if key in RAISABLE:
         return new is not None and (old is None or new > old)
     return any(fnmatch(key, pattern) for pattern in FREE) and not (key == "prompts.holdout" and None in (old, new))
+
+
+def _is_about_asking(key: str) -> bool:
+    """Until the source has served a round, a mistyped model or URL can be put right."""
+    section, _, name = key.partition(".")
+    return section in ("teacher", "reference") and name not in ("kind", "trace")
 
 
 def _shown(value: Any) -> str:

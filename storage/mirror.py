@@ -82,7 +82,7 @@ class Mirror:
         histories = (self.client.get_metric_history(mirrored.info.run_id, name) for name in mirrored.data.metrics)
         return [((point.key, point.step), point.value) for history in histories for point in history]
 
-    def sync(self, run: Run, rebuild: bool = False, status: str = "RUNNING") -> str:
+    def sync(self, run: Run, rebuild: bool = False, status: str | None = None) -> str:
         """Bring MLflow up to date, and give its run's id. `status` is for a run that has not stopped."""
         with filelock.FileLock(run.path / "mlflow.lock"):
             run_id, points = run.refresh().history.configured.run_id, points_of(run)
@@ -112,11 +112,12 @@ class Mirror:
         started, tags = int(run.journal.steps[0].finished_at * 1000), {"autotune.run_id": run.history.configured.run_id}
         return self.client.create_run(experiment_id, started, tags, run.config.name).info.run_id
 
-    def _log(self, run: Run, mirrored_id: str, points: Points, status: str) -> None:
+    def _log(self, run: Run, mirrored_id: str, points: Points, status: str | None) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         history, head = run.history, run.journal.steps[-1]
-        assert isinstance(configured := history.records[0], Configured)
+        configured = history.records[0]
+        assert isinstance(configured, Configured)
         first, now = parameters_of(configured), parameters_of(history.configured)
         mirrored = self.client.get_run(mirrored_id)
         # MLflow's parameters cannot change, so later values are tags.
@@ -143,7 +144,7 @@ class Mirror:
             [Param(key, value) for key, value in first.items() if key not in mirrored.data.params],
             [RunTag(key, value) for key, value in tags.items() if mirrored.data.tags.get(key) != value],
         )
-        if status != mirrored.info.status:
+        if status and status != mirrored.info.status:
             (self.client.update_run if status == "RUNNING" else self.client.set_terminated)(mirrored_id, status)
         scheme, _, rest = tracking_uri().partition("://")
         site = f"{scheme}://{rest.rpartition('@')[2]}" if scheme.startswith("http") else f"http://127.0.0.1:{UI_PORT}"

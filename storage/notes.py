@@ -74,7 +74,7 @@ def _source(run: Run) -> Iterator[str]:
             "answers may be wrong: `autotune export RUN --uncovered FILE` lists them."
         )
     if n_hidden := int(history.total("n_hidden")):
-        yield f"The server billed for reasoning that it did not send, in {n_hidden:,} replies. The student cannot learn from that."
+        yield f"The server billed for reasoning that it did not send, in {n_hidden:,} replies."
     if isinstance(source := run.config.source, OpenAI) and not source.usd_per_mtok and history.total("n_paid"):
         yield f"No prices are set ({role}.usd_per_mtok), so dollars are shown as 0."
 
@@ -83,7 +83,7 @@ def _student(run: Run) -> Iterator[str]:
     history = run.history
     trainings = [round.trained for round in history.rounds if round.trained.n_examples]
     if trainings and (last := trainings[-1]).n_too_long:
-        yield f"{last.n_too_long:,} of {last.n_examples:,} examples exceed student.context_length, and were left out of training."
+        yield f"{last.n_too_long:,} of {last.n_examples:,} examples exceed student.context_length: they were left out."
     yield from {f"In training, {trained.note}." for trained in trainings if trained.note}
     if (latest := history.latest) and latest.scored.n_wrong:
         scored = latest.scored
@@ -93,7 +93,7 @@ def _student(run: Run) -> Iterator[str]:
                 "count as wrong. The limit is a cause of the error: raise student.max_new_tokens, under a new name."
             )
     if n_faults := int(history.total("n_faults")):
-        yield f"The verifier timed out or failed on {n_faults:,} prompts. They count as wrong, and nothing was bought for them."
+        yield f"The verifier timed out or failed on {n_faults:,} prompts. They count as wrong, and were not bought."
 
 
 def _model(run: Run) -> Iterator[str]:

@@ -98,9 +98,7 @@ class Run:
         try:
             held = filelock.FileLock(self.path / "lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(
-                f"Another process is working on {self.path}. Wait for it or stop it; `autotune status` shows its progress."
-            ) from None
+            raise InputError(f"Another process is working on {self.path}. Wait for it, or stop it.") from None
         with held:
             self.refresh()
             yield

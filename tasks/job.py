@@ -15,6 +15,8 @@ from autotune.history import Look, Plan, Record
 from autotune.storage.journal import scan_table, write_table
 from autotune.storage.run import Run
 
+WORTH_KEEPING = 0.25  # seconds; a quicker shard is as cheap to do again
+
 T = TypeVar("T")
 Move = TypeVar("Move", Plan, Look)
 
@@ -67,7 +69,7 @@ def _cached(run: Run, path: Path, work: Callable[..., pl.DataFrame], *shard: Any
         return scan_table(path).collect()
     started = time.monotonic()
     rows = work(run, *shard)
-    if time.monotonic() - started > 0.25:  # anything quicker is as cheap to do again
+    if time.monotonic() - started > WORTH_KEEPING:
         with atomic(path) as temporary:
             write_table(rows, temporary)
     return rows

@@ -286,3 +286,13 @@ class TestBatches:
     def test_the_budget_holds(self, server, config):
         result = run(config, "budget.usd=0.03")
         assert result.stop_reason == "budget" and 0 < server.bill == pytest.approx(result.usd) and result.usd <= 0.03
+
+
+def test_a_mistyped_model_can_be_put_right_until_traces_are_bought(server, config):
+    server.behave = lambda n: "unknown_model"
+    with pytest.raises(SourceError):
+        run(config, "teacher.model=typo")
+    server.behave = lambda n: "ok"
+    assert run(config).certified and autotune.audit("toy").passed
+    with pytest.raises(InputError, match="model was 'teacher'"):
+        run(config, "teacher.model=other")

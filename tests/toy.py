@@ -68,6 +68,10 @@ class Memory:
         self.traces = json.loads((folder / "traces.json").read_text())
 
 
+class Wide(Memory):
+    shard_size = 8192
+
+
 class Dunce(Memory):
     def train(self, examples, seed):
         pass

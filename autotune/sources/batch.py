@@ -80,7 +80,8 @@ class Batches:
             content = "".join(json.dumps(line) + "\n" for line in lines).encode()
             self._remember(state, file=self.client.files.create(file=("orders.jsonl", content), purpose="batch").id)
         if "batch" not in state and state.get("in_doubt"):  # the server may have made it, and we never heard
-            if made := next((b for b in self.client.batches.list(limit=100) if b.input_file_id == state["file"]), None):
+            made = next((b for b in self.client.batches.list(limit=100) if b.input_file_id == state["file"]), None)
+            if made:
                 self._remember(state, batch=made.id)
         if "batch" not in state:
             self._remember(state, in_doubt=True)

@@ -48,7 +48,7 @@ class Sender:
         self._over, self._landed = asyncio.Event(), asyncio.Event()
 
     def run(self) -> None:
-        """On a thread of its own, so that no signal lands inside a transaction, and a notebook's loop is no obstacle."""
+        """On a thread of its own: no signal lands inside a transaction, and a notebook's loop is no obstacle."""
         loop, done = asyncio.new_event_loop(), threading.Event()
         task = loop.create_task(self._main())
         task.add_done_callback(lambda _: done.set())

@@ -37,7 +37,7 @@ class Purchase:
                 self.fatal = (
                     f"{self.wire.url} reports {reply.input_tokens} input and {reply.output_tokens} output tokens for a "
                     f"request that allowed {order.most_input} and {order.most_output}. No budget can be "
-                    "kept with such a server, so the run has halted. Raise max_tokens to cover what it writes, and run again."
+                    "kept with such a server, so the run has halted. Raise max_tokens to cover what it writes."
                 )
 
     def reject(self, order: Order, cause: str) -> None:

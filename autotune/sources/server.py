@@ -25,7 +25,7 @@ def build_server(settings: config.OpenAI, run: config.Config) -> "Server":
     if not is_free and budget == config.Budget():
         raise InputError(
             f"{settings.base_url} is taken to be a paid server, and the run has no budget. Set budget.usd or "
-            f"budget.{'rollouts' if run.reference else 'traces'}; or, if it is free, set {role}.usd_per_mtok to 0 and 0."
+            f"budget.{'rollouts' if run.reference else 'traces'}; or, if it is free, set both its prices to 0."
         )
     if not is_free and not server.wire.api_key:
         raise InputError(f"${settings.api_key_env} is not set. Put the key for {settings.base_url} in it.")

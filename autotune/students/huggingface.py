@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 from autotune import config
 from autotune.students.codec import Codec
-from autotune.students.language_model import load_pretrained
+from autotune.students.language_model import LanguageModel, load_pretrained
 from autotune.students.neural import NeuralStudent
 from autotune.students.training import Recipe
 from autotune.types import Lesson
@@ -39,9 +40,17 @@ class HuggingFaceStudent(NeuralStudent):
             settings = settings.model_copy(update={"learning_rate": self.recipe.learning_rate * min(1, 768 / width)})
         super().__init__(settings, module, Codec(tokenizer, module.generation_config.eos_token_id, settings.template))
         self.lora_rank, self.revision = settings.lora_rank, settings.revision
-        self.shard_size = 2048 if module.device.type == "cuda" else 256
+        self.server, self.name = settings.server, settings.model
+        self.shard_size = 2048 if module.device.type == "cuda" or self.server else 256
         # Adapters are merged for speed. Subtracting one again would leave rounding behind, so keep the originals.
         self._base = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
+
+    def load(self, folder: Path | None) -> LanguageModel:
+        if not self.server:
+            return super().load(folder)
+        from autotune.students.served import Served
+
+        return replace(super().load(folder), generate=Served(self.server, self.name, folder).generate)
 
     def _put_on(self, folder: Path | None) -> None:
         self.network.module.load_state_dict(self._base)

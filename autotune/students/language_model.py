@@ -10,6 +10,7 @@ import transformers
 
 from autotune.errors import InputError
 from autotune.students.codec import Codec
+from autotune.students.decoding import Decoded
 from autotune.students.network import Network, pick_device, pick_dtype
 from autotune.students.tree import by_tokens
 from autotune.types import Floats, Input, Rollouts, Seeds
@@ -41,6 +42,7 @@ class LanguageModel:
     max_new_tokens: int
     context_length: int
     temperature: float = 1.0
+    generate: Callable[..., list[Decoded]] | None = None  # in place of the network's
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         return self._roll_out(inputs, None)
@@ -64,6 +66,9 @@ class LanguageModel:
         limits = np.minimum(self.max_new_tokens, self.context_length - np.array([len(p) for p in prompts]))
         flat_seeds = None if seeds is None or self.temperature == 0 else seeds.ravel()
         tokens, ended, log_probs = zip(
-            *self.network().generate(prompts, limits, self.codec.stops, flat_seeds, self.temperature), strict=True
+            *(self.generate or self.network().generate)(
+                prompts, limits, self.codec.stops, flat_seeds, self.temperature
+            ),
+            strict=True,
         )
         return Rollouts(self.codec.texts(tokens), ~np.array(ended), None if seeds is None else np.array(log_probs))

@@ -1,0 +1,105 @@
+"""What the benchmarks share. Their runs are kept under .benchmarks/, so that each resumes where it stopped."""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import autotune
+from autotune.storage.result import Result
+
+ROOT = Path(__file__).parents[1]
+WORK = ROOT / ".benchmarks"
+IMAGES = ROOT / "docs" / "img"
+COMMAND = [sys.executable, "-P", "-m", "autotune.cli"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Settings = dict[str, Any]
+
+
+def options(parts: Iterable[str] = ()) -> argparse.Namespace:
+    parser, parts = argparse.ArgumentParser(), list(parts)
+    parser.add_argument(
+        "--data", type=lambda path: Path(path).resolve(), default="../shared/data", help="holds babi/ and gsm8k/"
+    )
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, where time is not measured")
+    os.environ["AUTOTUNE_HOME"] = str(WORK / "home")
+    return parser.parse_args()
+
+
+def automaton(method: str, epsilon: float, seed: int, coverage: int = 0, **problem: float) -> Settings:
+    """`method` may end in `+carry_over`. With `coverage`, traces come from the built-in reference."""
+    name = "-".join(map(str, ["automaton", method, epsilon, seed, coverage, *(f"{k}={v}" for k, v in problem.items())]))
+    return {
+        **{
+            "name": name,
+            "method": method.partition("+")[0],
+            "carry_over": "+" in method,
+            "epsilon": epsilon,
+            "seed": seed,
+        },
+        **{"problem": {"name": "automaton", **problem}, "student": {"kind": "table"}},
+        "reference": {"kind": "builtin", "coverage": coverage} if coverage else None,
+    }
+
+
+def babi(data: Path, name: str, **changes: Any) -> Settings:
+    student = {"kind": "huggingface", "model": SMOL, "max_new_tokens": 48}
+    prompts = {"path": str(data / "babi" / "train.parquet")}
+    return {"name": name, "prompts": prompts, "teacher": {"kind": "recorded"}, "student": student} | changes
+
+
+def run(config: Settings) -> Result:
+    return autotune.run(config, track=False)
+
+
+def in_parallel(work: Callable[[Settings], Any], configs: Sequence[Settings], jobs: int) -> list[Any]:
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+    distinct = {config["name"]: config for config in configs}
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        results = dict(zip(distinct, pool.map(work, distinct.values()), strict=True))
+    return [results[config["name"]] for config in configs]
+
+
+def median(results: Sequence[Result], field: str) -> float:
+    return statistics.median(getattr(result, field) for result in results)
+
+
+def spread(results: Sequence[Result], field: str) -> str:
+    values = [getattr(result, field) for result in results]
+    return f"{median(results, field):,.0f}" + f" ({min(values):,.0f}–{max(values):,.0f})" * (min(values) < max(values))
+
+
+def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def measured(*command: Any, **options: Any) -> tuple[float, float]:
+    """A command's seconds, and the peak memory in GB of it and its children together."""
+    import psutil
+
+    started, peak = time.perf_counter(), 0
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+    watched = psutil.Process(process.pid)
+    while process.returncode is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(p.memory_info().rss for p in (watched, *watched.children(recursive=True))))
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.1)
+    assert process.returncode == 0, command
+    return time.perf_counter() - started, peak / 1e9

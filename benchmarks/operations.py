@@ -1,0 +1,116 @@
+"""Start-up, overheads and scale, through the command line unless a row says otherwise. Run it on an idle machine."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import autotune
+from autotune.problems import Drawn
+from autotune.storage.run import Run
+from benchmarks.buying import buying, store
+from benchmarks.common import COMMAND, ROOT, automaton, measured, options, run, show, timed
+
+sys.path.insert(0, str(ROOT / "tests"))
+import toy
+
+Rows = list[tuple[str, str]]
+
+
+def cost(*arguments: object) -> str:
+    return "{:.1f} s, {:.2f} GB".format(*measured(*COMMAND, *arguments))
+
+
+def demo(folder: Path, data: Path) -> Rows:
+    return [("`--help`", f"{measured(*COMMAND, '--help')[0]:.2f} s"), ("`demo`", cost("demo"))]
+
+
+def addition(folder: Path, data: Path) -> Rows:
+    spent, result = cost("demo", "addition"), autotune.load("demo-addition-counterexample-0").result
+    return [
+        ("`demo addition`", f"{spent}; {result.stop_reason} at {result.error_bound:.2%} with {result.n_cot:,} traces")
+    ]
+
+
+def overhead(folder: Path, data: Path) -> Rows:
+    """The table student's work is so slight that a run's whole time is counted as overhead."""
+    rows, config = [], toy.write_toml(folder / "c.toml", automaton("counterexample", 0.01, 0))
+    for name in ("new", "used"):
+        started = folder / "started"
+        started.touch()
+        seconds, _ = measured(*COMMAND, "run", config, "--set", f"name={name}")
+        opened = Run.open(name)
+        first, last = (step.finished_at for step in (opened.journal.steps[0], opened.journal.steps[-1]))
+        each = (last - first) / len(autotune.load(name).result.phases)
+        waited = first - started.stat().st_mtime
+        rows.append(
+            (
+                f"a run in a {name} home",
+                f"{waited:.1f} s to start, {each:.2f} s a phase, {seconds - waited - (last - first):.1f} s to end",
+            )
+        )
+    return rows
+
+
+def table(folder: Path, data: Path) -> Rows:
+    tuned = autotune.load(run(automaton("uniform", 0.1, 0)).path)
+    inputs = [prompt.input for prompt in Drawn(tuned.run.parts.problem, "pool", 10**6).take(range(10**6))]
+    model = tuned.run.model(tuned.result.model[0])
+    return [
+        (
+            "`table` student, text in and out (API)",
+            f"{1 / timed(lambda: model.greedy(inputs))[0]:.1f} million rollouts a second",
+        )
+    ]
+
+
+def grade(folder: Path, data: Path) -> Rows:
+    graded = data / "gsm8k" / "graded.jsonl"
+    labels = [json.loads(line)["correct"] for line in graded.read_text().split("\n") if line]
+    assert autotune.grade
+    seconds, rows = timed(lambda: autotune.grade(graded, "number"))
+    agreed = sum((row["outcome"] == "correct") == label for row, label in zip(rows, labels, strict=True))
+    return [
+        (
+            "`grade`, GSM8K's published solutions (API)",
+            f"{agreed:,} of {len(labels):,} labels, {len(labels) / seconds:,.0f} rows a second",
+        )
+    ]
+
+
+def million(folder: Path, data: Path) -> Rows:
+    """An epsilon that cannot be certified makes the run screen its whole pool."""
+    rows = []
+    for n in (10**5, 10**6):
+        path = toy.write(folder / f"{n}.jsonl", toy.rows(n))
+        config = toy.config(path, name=f"n{n}", epsilon=0.0001, split={"validation": 2000, "certificate": 4000})
+        file = toy.write_toml(folder / "c.toml", config | {"student": {"kind": "python", "class": "toy:Wide"}})
+        rows += [(f"`plan`, {n:,} prompts", cost("plan", file)), (f"`run`, {n:,} prompts", cost("run", file))]
+        rows[-1] = (rows[-1][0], f"{rows[-1][1]}; {autotune.load(f'n{n}').result.n_student:,} screened")
+    rows += [(f"`{command}` of that run", cost(command, f"n{n}")) for command in ("audit", "report")]
+    return [*rows, ("its report", f"{(Run.open(f'n{n}').path / 'report.html').stat().st_size / 1e6:.2f} MB")]
+
+
+def dask(folder: Path, data: Path) -> Rows:
+    config = automaton("autotune", 0.01, 0)
+    (alone, first), (shared, second) = (
+        timed(lambda n=n: run(config | {"name": f"w{n}", "workers": {"count": n}})) for n in (1, 2)
+    )
+    assert first.phases == second.phases
+    return [
+        (
+            "two Dask workers, `autotune` at 1% (API)",
+            f"{alone / shared:.2f}× ({alone:.0f} s and {shared:.0f} s), the same result",
+        )
+    ]
+
+
+PARTS = {part.__name__: part for part in (demo, addition, overhead, table, grade, million, buying, store, dask)}
+
+if __name__ == "__main__":
+    arguments = options(PARTS)
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["AUTOTUNE_HOME"] = str(Path(scratch, "home"))
+            show(name, ["what", "measured"], PARTS[name](Path(scratch), arguments.data))

@@ -1,0 +1,184 @@
+"""Tampering, from careless to careful."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import polars as pl
+import pytest
+import toy
+from helpers import ROOT, automaton, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autotune
+from autotune.errors import RecordError
+from autotune.files import digest
+from autotune.storage.journal import write_seal
+from autotune.storage.mirror import Mirror
+from autotune.storage.run import Run
+from autotune.students.table import Table
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sound")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOTUNE_HOME", str(folder))
+        prompts = toy.write(folder / "p.jsonl", toy.rows(1000))
+        return [
+            run(toy.config(prompts, epsilon=0.1)).path,
+            run(automaton(method="autotune", epsilon=0.2, weak_size=30, problem={"prompts": 3000})).path,
+        ]
+
+
+@contextmanager
+def copy_of(path):
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(shutil.copytree(path, Path(folder, "moved")))
+
+
+def reseal(path):
+    previous = None
+    for folder in sorted(path.glob("steps/*")):
+        write_seal(folder, previous)
+        previous = digest(folder / "seal.json")
+
+
+def change_value(file, column, i):
+    rows = pl.read_parquet(file)
+    values = rows[column].to_list()
+    old = values[i]
+    values[i] = (
+        not old
+        if isinstance(old, bool)
+        else [*old, 1]
+        if isinstance(old, list)
+        else "1"
+        if rows[column].dtype == pl.String and old is None
+        else old + "1"
+        if isinstance(old, str)
+        else (old or 0) + 1
+    )
+    rows.with_columns(pl.Series(column, values, rows[column].dtype)).write_parquet(file)
+
+
+def drop_row(file, i):
+    pl.read_parquet(file).filter(pl.int_range(pl.len()) != i).write_parquet(file)
+
+
+def test_sound_runs_pass_wherever_they_are(sound):
+    for path in sound:
+        with copy_of(path) as moved:
+            assert autotune.audit(moved, replay=10**6, run_code=True).failures == []
+
+
+@given(st.data())
+def test_any_change_to_a_sealed_file_is_found(sound, data):
+    with copy_of(data.draw(st.sampled_from(sound))) as path:
+        files = sorted(file for file in path.glob("steps/**/*") if file.is_file())
+        file = files[data.draw(st.integers(0, len(files) - 1))]
+        rows = pl.read_parquet(file) if file.suffix == ".parquet" else []
+        how = data.draw(st.sampled_from(["remove", "swap", *["value", "row"] * bool(len(rows))]))
+        if how == "remove":
+            file.unlink()
+        elif how == "swap":
+            shutil.copy(next(other for other in files[::-1] if digest(other) != digest(file)), file)
+        elif how == "row":
+            drop_row(file, data.draw(st.integers(0, len(rows) - 1)))
+        else:
+            change_value(file, data.draw(st.sampled_from(rows.columns)), data.draw(st.integers(0, len(rows) - 1)))
+        assert file.relative_to(path).as_posix() in [failure["file"] for failure in autotune.audit(path).failures]
+
+
+DERIVED = {
+    "*-sampled/selected": None,
+    "*-sampled/record": None,
+    "*-plan/record": None,
+    "*-ranked/record": None,
+    "*-ranked/ranks": ["position", "id", "key", "consulted", "n_rollouts", "n_checks", "faulted"],
+    "*-queried/record": None,
+    "*-queried/asked": None,
+    "*-queried/traces": ["key", "n_replies", "text", "usd"],
+    "*-trained/examples": None,
+    "*-measured/record": None,
+    "*-measured/measurements": ["id", "correct", "passed", "n_rollouts"],
+    "*-look/*": None,
+    "*-scored/record": None,
+    "*-scored/verdicts": ["id", "correct", "n_rollouts", "n_checks"],
+    "*-stop/record": None,
+}
+
+
+@settings(max_examples=120)
+@given(st.data())
+def test_selections_counts_and_the_certificate_are_recomputed_not_trusted(sound, data):
+    with copy_of(data.draw(st.sampled_from(sound))) as path:
+        pattern = data.draw(st.sampled_from(list(DERIVED)))
+        files = [file for file in sorted(path.glob(f"steps/{pattern}.parquet")) if len(pl.read_parquet(file))]
+        rows = pl.read_parquet(file := files[data.draw(st.integers(0, len(files) - 1))])
+        column = data.draw(
+            st.sampled_from([None, *(DERIVED[pattern] or rows.drop("finished_at", "seconds", strict=False).columns)])
+        )
+        i = data.draw(st.integers(0, len(rows) - 1))
+        change_value(file, column, i) if column else drop_row(file, i)
+        reseal(path)
+        assert not autotune.audit(path).passed
+
+
+def test_a_consistent_forgery_shows_only_to_replay_and_to_mlflows_digest(monkeypatch):
+    config = automaton(budget={"traces": 5})
+    honest = run(config)
+    Mirror().sync(Run.open("run"))
+    assert not honest.certified and "MLflow holds the same metrics" in autotune.audit("run", replay=10).checked[-1]
+
+    for step in sorted(Path(honest.path).glob("steps/*"))[-2:]:  # score the look again, with the answers to hand
+        shutil.rmtree(step)
+    with monkeypatch.context() as patch:
+        greedy = Table.greedy
+        patch.setattr(
+            Table, "greedy", lambda self, inputs: greedy(self, inputs)._replace(texts=self.problem.solve(inputs))
+        )
+        assert run(config).certified
+    assert autotune.audit("run", mlflow=False).passed
+    assert "stored models" in autotune.audit("run", replay=10, mlflow=False).failures[0]["rule"]
+    assert "MLflow holds" in autotune.audit("run").failures[0]["rule"]
+
+
+def test_no_code_that_a_folder_names_is_run_unless_asked(sound, tmp_path):
+    (tmp_path / "planted.py").write_text(
+        "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\nfrom toy import Memory"
+    )
+    with copy_of(sound[0]) as path:
+        rows = pl.read_parquet(file := path / "steps/000000-configured/record.parquet")
+        config = json.loads(rows["config"][0]) | {
+            "folder": str(tmp_path),
+            "student": {"kind": "python", "class": "planted:Memory"},
+        }
+        rows.with_columns(config=pl.lit(json.dumps(config))).write_parquet(file)
+        reseal(path)
+        assert "--run-code" in autotune.audit(path, replay=10).unchecked[0] and not (tmp_path / "ran").exists()
+        assert autotune.audit(path, replay=10, run_code=True).passed and (tmp_path / "ran").exists()
+
+
+def test_a_later_format_is_refused_by_name(sound):
+    with copy_of(sound[0]) as path:
+        seal = path / "steps/000000-configured/seal.json"
+        seal.write_text(json.dumps(json.loads(seal.read_text()) | {"format": 99}))
+        with pytest.raises(RecordError, match="Upgrade"):
+            autotune.load(path)
+
+
+def test_a_home_of_format_1_opens_audits_and_resumes(home):
+    with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:
+        archive.extractall(home, filter="data")
+    here = [f"folder={ROOT / 'tests'}"]
+    for name, expected in json.loads((home / "results.json").read_text()).items():
+        assert autotune.load(name).result.as_dict().items() >= expected.items()
+        assert autotune.audit(name).failures == []
+        assert autotune.resume(name, [*here, "budget.traces=2000"], track=False).n_cot > expected["n_cot"]
+        assert autotune.audit(name).failures == []
+    assert not toy.calls  # what the resumed run wanted was in the trace store

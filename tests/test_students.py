@@ -1,0 +1,209 @@
+"""Neural students, with small real models."""
+
+import json
+import subprocess
+import sys
+import threading
+from http.server import ThreadingHTTPServer
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from fake_openai import Handler
+from safetensors.torch import load_file
+
+from autotune import config, draws
+from autotune.errors import AutoTuneError
+from autotune.students.codec import Codec
+from autotune.students.huggingface import HuggingFaceStudent
+from autotune.students.network import Network
+from autotune.students.transformer import TransformerStudent, byte_tokenizer
+from autotune.types import Example, Lesson
+
+SHAPE = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 9, 20], [7, 8, 9, 20], [30], [7, 8, 40, 41, 42, 43, 44, 45, 46]]
+EXAMPLES = [Example(f"{i}+1", (f"<think>one more</think>Answer: {i + 1}",)) for i in range(8)]
+
+
+def network_of(kind, **shape):
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(kind, **SHAPE | shape, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    return Network(transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "is_fast"),
+    [
+        ("llama", {"num_key_value_heads": 2, "intermediate_size": 64}, True),
+        ("gpt2", {}, True),
+        ("gpt_neox", {"intermediate_size": 64}, True),
+        ("mistral", {"num_key_value_heads": 2, "intermediate_size": 64, "sliding_window": 8}, True),
+        ("bloom", {}, False),
+    ],
+)
+def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, shape, is_fast):
+    network = network_of(kind, **shape)
+    module = network.module
+    assert bool(network.fast_length) == is_fast
+    decoded = network.generate(PROMPTS, np.full(5, 30), [2, 5], None)
+    for prompt, found in zip(PROMPTS, decoded, strict=True):
+        plain = module.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=[2, 5])[
+            0, len(prompt) :
+        ]
+        assert found.tokens == plain.tolist()[: -1 if found.ended else None]
+
+    pairs = [(prompt, [13 + i, 14, 2]) for i, prompt in enumerate(PROMPTS)]
+    with network.attention_for(pairs):
+        loss = -network.log_probs(pairs).sum()
+        gradient = torch.autograd.grad(loss, module.get_input_embeddings().weight)[0]
+    plain = sum(3 * module(torch.tensor([p + t]), labels=torch.tensor([[-100] * len(p) + t])).loss for p, t in pairs)
+    torch.testing.assert_close(loss, plain)
+    torch.testing.assert_close(
+        gradient, torch.autograd.grad(plain, module.get_input_embeddings().weight)[0], atol=1e-4, rtol=1e-3
+    )
+
+
+def test_attention_by_products_is_the_same_attention(monkeypatch):
+    network = network_of("llama", num_key_value_heads=2, intermediate_size=64)
+    fused = network.generate(PROMPTS, np.full(5, 30), [2], None)
+    for module in ("tree", "decoding"):
+        monkeypatch.setattr(f"autotune.students.{module}.prefers_products", lambda query: True)
+    assert network.generate(PROMPTS, np.full(5, 30), [2], None) == fused
+
+
+def test_samples_follow_the_model_and_their_seeds():
+    network, n = network_of("gpt2"), 4000
+    seeds = draws.mix(0, np.arange(n))
+    drawn = network.generate([PROMPTS[0]] * n, np.ones(n, int), [], seeds)
+    probabilities = network.module(torch.tensor([PROMPTS[0]])).logits[0, -1].softmax(0).detach().numpy()
+    assert np.bincount([d.tokens[0] for d in drawn], minlength=50) / n == pytest.approx(probabilities, abs=0.03)
+    assert drawn[9].log_prob == pytest.approx(np.log(probabilities[drawn[9].tokens[0]]), abs=1e-4)
+    assert network.generate([PROMPTS[0]], np.ones(1, int), [], seeds[9:10])[0].tokens == drawn[9].tokens
+
+
+def test_a_target_keeps_its_reasoning_and_ends_with_one_end_of_text(tiny_lm):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_lm)
+    codec, trace = Codec(tokenizer), "<think>spell <|end|></think>Answer: 1"
+    [target] = codec.targets([trace])
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id == target[-1] and target.count(target[-1]) == 1
+    assert codec.texts([target[:-1]]) == [trace]
+    assert codec.prompts(["hi"]) == [
+        tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True)["input_ids"]
+    ]
+
+
+def test_a_template_that_opens_the_thought_is_not_given_two():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}{{ '<think>' if add_generation_prompt }}"
+    )
+    codec = Codec(tokenizer)
+    assert codec.texts([codec.targets(["<think>a</think>b"])[0][:-1]]) == ["<think>a</think>b"]
+
+
+def train(student, folder, examples=EXAMPLES, start=None, **lesson):
+    (folder / "model").mkdir(parents=True, exist_ok=True)
+    return student.train(Lesson(examples, start, 1, folder, **lesson), folder / "model")
+
+
+@pytest.fixture
+def lora(tiny_lm):
+    return lambda **own: HuggingFaceStudent(config.HuggingFaceStudent(kind="huggingface", model=str(tiny_lm), **own))
+
+
+def test_the_transformer_learns_one_of_a_prompts_keepers(tmp_path):
+    student = TransformerStudent(config.TransformerStudent(kind="transformer"), 0)
+    train(student, tmp_path, [Example("a", ("Answer: 1", "so Answer: 1")), Example("b", ("Answer: 2",))])
+    model = student.load(tmp_path / "model")
+    assert model.greedy(["b"]).texts == ["Answer: 2"]
+    assert np.exp(model.log_probs(["a", "a"], ["Answer: 1", "so Answer: 1"])).sum() > 0.95
+
+
+def test_over_long_examples_are_counted_and_never_cut(lora, tmp_path):
+    long = Example("x" * 100, ("Answer: 1",))
+    assert train(lora(context_length=64), tmp_path, [*EXAMPLES, long]).n_too_long == 1
+    assert lora(context_length=64).load(None).greedy([long.input]).cut_off.all()
+    with pytest.raises(AutoTuneError, match="context_length"):
+        train(lora(context_length=64), tmp_path / "other", [long])
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_interrupted_training_ends_with_the_same_weights(checkpointing, lora, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.students.training.CHECKPOINT_SECONDS", 0)
+    whole, steps = train(lora(), tmp_path / "whole"), []
+
+    def interrupt(done, total):
+        steps.append(done)
+        if done == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(lora(), tmp_path / "broken", progress=interrupt)
+    assert train(lora(gradient_checkpointing=checkpointing), tmp_path / "broken", progress=interrupt) == whole
+    assert steps == list(range(1, whole.steps + 1))
+    torch.testing.assert_close(
+        *(load_file(tmp_path / n / "model" / "adapter_model.safetensors") for n in ("whole", "broken")), atol=0, rtol=0
+    )
+
+
+def test_adapters_take_turns_on_one_base_and_leave_no_mark(lora, tmp_path):
+    student, asked = lora(), (["1+1"], list(EXAMPLES[1].targets))
+    before = student.load(None).log_probs(*asked)
+    train(student, tmp_path)
+    assert student.load(tmp_path / "model").log_probs(*asked) > before + 10
+    assert student.load(None).log_probs(*asked) == before
+
+
+def test_students_import_without_the_orchestration_libraries():
+    code = "import sys, autotune.students.huggingface, autotune.parts\n"
+    code += "print({'prefect', 'mlflow', 'polars'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_rollouts_can_go_to_a_server_that_loads_adapters(lora, tiny_lm, tmp_path):
+    """vLLM needs a GPU, so its documented endpoints are served here by peft and plain `generate`."""
+    models = {str(tiny_lm): transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)}
+
+    class Vllm(Handler):
+        def do_GET(self):
+            self.send(200, {"data": [{"id": name} for name in models]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path == "/v1/load_lora_adapter":
+                assert body["lora_name"] not in models
+                models[body["lora_name"]] = peft.AutoPeftModelForCausalLM.from_pretrained(body["lora_path"])
+                return self.send(200, "Success", "text/plain")
+            written = models[body["model"]].generate(torch.tensor([body["prompt"]]), max_new_tokens=body["max_tokens"])
+            tokens = written[0, len(body["prompt"]) :].tolist()
+            self.send(
+                200,
+                {
+                    "choices": [
+                        {
+                            "token_ids": tokens,
+                            "finish_reason": "stop" if tokens[-1] in body["stop_token_ids"] else "length",
+                        }
+                    ]
+                },
+            )
+
+    train(lora(), tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Vllm) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        served, local = (
+            lora(server=f"http://127.0.0.1:{server.server_port}/v1", max_new_tokens=4),
+            lora(max_new_tokens=4),
+        )
+        for folder in (None, tmp_path / "model", tmp_path / "model"):
+            assert served.load(folder).greedy(["1+1"]).texts == local.load(folder).greedy(["1+1"]).texts
+        server.shutdown()
+    assert len(models) == 2
