@@ -92,6 +92,7 @@ def _explain(error: Any) -> str:
     start: tuple[list[str], list[type[Section]]] = ([], [Config])
     key = ".".join(reduce(_descend, error["loc"], start)[0])
     context = error.get("ctx", {})
+    tag = context.get("discriminator", "").strip("'")
     match error["type"]:
         case "extra_forbidden":
             models = reduce(_descend, error["loc"][:-1], start)[1]
@@ -104,9 +105,9 @@ def _explain(error: Any) -> str:
         case "missing":
             return f"{key} is missing: add it."
         case "union_tag_not_found":
-            return f"[{key}] needs a {context['discriminator']}: add it."
+            return f"[{key}] needs a {tag}: add it."
         case "union_tag_invalid":
-            return f"[{key}] has no {context['discriminator']} {context['tag']!r}: use {context['expected_tags']}."
+            return f"[{key}] has no {tag} {context['tag']!r}: use {context['expected_tags']}."
         case "value_error":
             return f"{key}{': ' * bool(key)}{context['error']}."
         case "string_pattern_mismatch":

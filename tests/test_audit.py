@@ -48,21 +48,16 @@ def reseal(path):
         previous = digest(folder / "seal.json")
 
 
+def other_than(value, dtype):
+    if dtype == pl.List:
+        return [*value, other_than(None, dtype.inner)]
+    return not value if dtype == pl.Boolean else (value or "") + "1" if dtype == pl.String else (value or 0) + 1
+
+
 def change_value(file, column, i):
     rows = pl.read_parquet(file)
     values = rows[column].to_list()
-    old = values[i]
-    values[i] = (
-        not old
-        if isinstance(old, bool)
-        else [*old, 1]
-        if isinstance(old, list)
-        else "1"
-        if rows[column].dtype == pl.String and old is None
-        else old + "1"
-        if isinstance(old, str)
-        else (old or 0) + 1
-    )
+    values[i] = other_than(values[i], rows[column].dtype)
     rows.with_columns(pl.Series(column, values, rows[column].dtype)).write_parquet(file)
 
 

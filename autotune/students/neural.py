@@ -53,7 +53,7 @@ class NeuralStudent(ABC):
         module = self.network.module
         with self._trainable(lesson, folder):
             if self.settings.gradient_checkpointing:
-                module.gradient_checkpointing_enable({"use_reentrant": False})
+                module.activation_checkpointing_enable({"use_reentrant": False})
                 for layer in module.modules():  # only a layer in training mode checkpoints; dropout stays off
                     layer.training = hasattr(layer, "gradient_checkpointing")
             try:
