@@ -36,13 +36,12 @@ def options(parts: Iterable[str] = ()) -> argparse.Namespace:
 
 
 def automaton(method: str, epsilon: float, seed: int, coverage: int = 0, **problem: float) -> Settings:
-    """`method` may end in `+carry_over`. With `coverage`, traces come from the built-in reference."""
+    """With `coverage`, traces come from the built-in reference."""
     name = "-".join(map(str, ["automaton", method, epsilon, seed, coverage, *(f"{k}={v}" for k, v in problem.items())]))
     return {
         **{
             "name": name,
-            "method": method.partition("+")[0],
-            "carry_over": "+" in method,
+            "method": method,
             "epsilon": epsilon,
             "seed": seed,
         },

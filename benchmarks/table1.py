@@ -7,22 +7,16 @@ import numpy as np
 from autotune.cli import plots
 from benchmarks.common import IMAGES, automaton, in_parallel, median, options, run, show, spread
 
-WIDE, NARROW = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01)
-# The boosted methods screen about k^2/epsilon times a constant, which is hours at the tightest targets.
-EPSILONS = {"uniform": WIDE, "counterexample": WIDE, "autotune": NARROW, "autotune+carry_over": NARROW}
-EPSILONS["autotune-stochastic"] = (0.2, 0.1, 0.05)
-RL = {
-    "uniform": (*NARROW, 0.001),
-    "counterexample": (*NARROW, 0.001),
-    "autotune": NARROW,
-    "autotune-stochastic": (0.2, 0.1),
-}
-COVERAGES = (4, 16, 64, 256)
+WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.4, 0.3, 0.2)
+# A boosted run screens about k^2/epsilon times a constant, which takes hours at the tightest targets.
+TEACHER = {"uniform": WIDE, "counterexample": WIDE, "autotune": NARROW, "autotune-stochastic": LOOSE}
+RL = {"uniform": NARROW, "counterexample": (*NARROW, 0.001), "autotune": NARROW, "autotune-stochastic": LOOSE}
+COVERED = {"uniform": 0.1, "counterexample": 0.1, "autotune": 0.1, "autotune-stochastic": 0.4}
 
 SWEEPS = {  # the axis, the costs, and for each point: its method, its x, and the run's epsilon and coverage
-    "teacher": ("1/ε", ["n_cot"], [(m, 1 / e, e, 0) for m, own in EPSILONS.items() for e in own]),
     "reference": ("1/ε", ["n_comp", "n_reference"], [(m, 1 / e, e, 64) for m, own in RL.items() for e in own]),
-    "coverage": ("C_seq", ["n_comp", "n_reference"], [(m, c, 0.1, c) for m in RL for c in COVERAGES]),
+    "teacher": ("1/ε", ["n_cot"], [(m, 1 / e, e, 0) for m, own in TEACHER.items() for e in own]),
+    "coverage": ("C_seq", ["n_comp", "n_reference"], [(m, c, e, c) for m, e in COVERED.items() for c in (4, 16, 64)]),
 }
 
 
@@ -41,7 +35,7 @@ def main() -> None:
             (method, x, [next(results) for _ in range(n)]) for (method, x, *_), n in zip(points, n_seeds, strict=True)
         ]
         rows = [
-            (m, f"{x:.0f}", *(spread(runs, c) for c in costs), f"{sum(r.certified for r in runs)}/{len(runs)}")
+            (m, f"{x:.4g}", *(spread(runs, c) for c in costs), f"{sum(r.certified for r in runs)}/{len(runs)}")
             for m, x, runs in cells
         ]
         show(name, ["method", axis, *costs, "certified"], rows)
@@ -52,8 +46,7 @@ def main() -> None:
             ys = [[median(point, cost) for point in runs] for cost in costs]
             fitted = [np.polyfit(np.log(xs), np.log(y), 1)[0] for y in ys]
             slopes.append((method, *(f"{slope:.2f}" for slope in fitted)))
-            style, colour = "o--" if "+" in method else "o-", plots.COLOURS[method.partition("+")[0]]
-            axes.plot(xs, ys[0], style, color=colour, label=f"{method}: slope {fitted[0]:.2f}")
+            axes.plot(xs, ys[0], "o-", color=plots.COLOURS[method], label=f"{method}: slope {fitted[0]:.2f}")
         show(f"{name}: log-log slopes", ["method", *costs], slopes)
         plots.logarithmic(axes, "x")
         plots.logarithmic(axes, "y")

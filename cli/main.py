@@ -15,26 +15,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # it would print local variables, keys among them
 )
-for command in (
-    running.demo,
-    running.init,
-    running.plan,
-    running.run,
-    running.resume,
-    running.compare,
-    running.schedule,
+for module, names in (
+    (running, "demo init plan run resume compare schedule"),
+    (inspecting, "status audit report grade predict export ui"),
 ):
-    app.command()(command)
-for command in (
-    inspecting.status,
-    inspecting.audit,
-    inspecting.report,
-    inspecting.grade,
-    inspecting.predict,
-    inspecting.export,
-    inspecting.ui,
-):
-    app.command()(command)
+    for name in names.split():
+        app.command()(getattr(module, name))
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
-from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -87,11 +86,11 @@ def record_table(record: Record, finished_at: float, seconds: float) -> pl.DataF
 
 
 def record_of(kind: type[Record], row: dict[str, Any]) -> Record:
-    values = {field.name: row[field.name] for field in fields(kind)}
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    values: list[Any] = [row[field.name] for field in fields(kind)]
+    values = [tuple(value) if isinstance(value, list) else value for value in values]
+    return kind(*values)
 
 
-@cache
 def record_schema(kind: type[Record]) -> dict[str, Any]:
     """A step's record is one row, with a column for each field of its dataclass."""
     return {field.name: _dtype(field.type) for field in fields(kind)} | {"finished_at": Float, "seconds": Float}

@@ -10,7 +10,7 @@ from autotune.rules import SPREAD_SAMPLES, pass_at_k
 from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
-from autotune.tasks.panels import costs, panel_of
+from autotune.tasks.panels import costs, panel_of, totals
 
 
 def next_look(run: Run, members: tuple[int, ...]) -> Done:
@@ -76,7 +76,7 @@ def summarise_verdicts(look: Look, verdicts: pl.DataFrame) -> Scored:
     return Scored(
         n_wrong,
         upper_bound(n_wrong, len(verdicts), look.look_delta),
-        *(int(verdicts[column].sum()) for column in ("n_rollouts", "n_checks", "n_cut_off", "faulted")),
+        *totals(verdicts),
         share_accurate=float((n_right >= 3 / 5 * SPREAD_SAMPLES).mean()) if len(n_right) else None,
         pass_at_k=tuple(pass_at_k(n_right).tolist()) if len(n_right) else (),
     )

@@ -15,7 +15,7 @@ from autotune.storage import tables
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
-from autotune.tasks.panels import costs, panel_of
+from autotune.tasks.panels import costs, panel_of, totals
 
 
 @step(Measured)
@@ -73,10 +73,8 @@ def summarise_measurements(run: Run, plan: Plan, measurements: pl.DataFrame) -> 
     n = min([len(passed), *(len(judged.get(judge, ())) for judge in plan.judges)])
     ranks = sum((judged[j]["passed"].to_numpy()[:n] for j in plan.judges if n), np.zeros(n, np.int64))
     err_j, p_j, ess = weighted_error(plan.accept, ranks, passed[:n])
-    n_wrong, counts = int((~measurements["correct"]).sum()), ("n_rollouts", "n_checks", "n_cut_off")
-    return Measured(
-        len(passed), n_wrong, float((~passed).mean()), err_j, p_j, ess, *(int(measurements[c].sum()) for c in counts)
-    )
+    n_wrong = int((~measurements["correct"]).sum())
+    return Measured(len(passed), n_wrong, float((~passed).mean()), err_j, p_j, ess, *totals(measurements)[:3])
 
 
 def model_of(run: Run, plan: Plan) -> int:

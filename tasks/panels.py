@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import polars as pl
+
 from autotune.panel import Panel
 from autotune.storage.run import Run
 from autotune.types import Prompt
+
+_COSTS = ("n_rollouts", "n_checks", "n_cut_off", "faulted")
 
 
 def panel_of(run: Run, prompts: Sequence[Prompt]) -> Panel:
@@ -14,4 +18,8 @@ def panel_of(run: Run, prompts: Sequence[Prompt]) -> Panel:
 
 def costs(panel: Panel) -> dict[str, Any]:
     """The columns from which a step's counts are added up."""
-    return {name: getattr(panel, name) for name in ("n_rollouts", "n_checks", "n_cut_off", "faulted")}
+    return {name: getattr(panel, name) for name in _COSTS}
+
+
+def totals(rows: pl.DataFrame) -> tuple[int, int, int, int]:
+    return rows.select(_COSTS).sum().row(0)

@@ -12,7 +12,7 @@ from autotune.ranking import eta, rank_lazily
 from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
-from autotune.tasks.panels import costs, panel_of
+from autotune.tasks.panels import costs, panel_of, totals
 from autotune.tasks.sample import Acceptor
 from autotune.types import Ints, Prompt
 
@@ -60,4 +60,4 @@ def rank_shard(run: Run, plan: Plan, start: int, end: int) -> pl.DataFrame:
 
 
 def summarise_ranks(ranks: pl.DataFrame) -> Ranked:
-    return Ranked(len(ranks), *(int(ranks[c].sum()) for c in ("n_rollouts", "n_checks", "n_cut_off", "faulted")))
+    return Ranked(len(ranks), *totals(ranks))

@@ -40,7 +40,7 @@ class Numerals:
             raise ValueError("not plain text") from None
         cells = np.frombuffer(joined, np.uint8).reshape(len(texts), self.length, self.width + 1)
         digits = cells - np.uint8(ord("0"))
-        numbers = digits[..., 0].astype(np.int16)
+        numbers: np.ndarray = digits[..., 0].astype(np.int16)
         for place in range(1, self.width):
             numbers = numbers * 10 + digits[..., place]
         if self.words.take(numbers, mode="clip").tobytes() != joined:

@@ -58,7 +58,7 @@ class Network:
     ) -> list[Decoded]:
         """One continuation for each prompt; none for a prompt whose limit leaves no room."""
         results = [Decoded([], False, 0.0)] * len(prompts)
-        order = sorted(np.flatnonzero(limits > 0), key=lambda i: (len(prompts[i]), prompts[i]))
+        order = sorted(np.flatnonzero(limits > 0).tolist(), key=lambda i: (len(prompts[i]), prompts[i]))
         sizes = [len(prompts[i]) + limits[i] for i in order]
         for batch in by_tokens([max(size, self.cache_tokens // self.most_rows) for size in sizes], self.cache_tokens):
             fast = max(sizes[batch]) <= self.fast_length

@@ -36,7 +36,7 @@ class Table:
         self.by_likelihood = np.argsort(-counts, axis=1, kind="stable")
         self.cumulative = np.take_along_axis(counts, self.by_likelihood, 1).cumsum(1)
         self.cumulative /= self.cumulative[:, -1:]
-        self.likeliest, self.confidence = self.by_likelihood[:, 0].copy(), self.cumulative[:, 0].copy()
+        self.likeliest, self.is_unsure = self.by_likelihood[:, 0].copy(), self.cumulative[:, 0] < 1
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         texts = []
@@ -50,12 +50,13 @@ class Table:
         visited, state = np.empty(symbols.shape, np.int64), np.zeros(seeds.size, np.int64)
         probability = np.zeros(seeds.size)
         for t, column in enumerate(symbols):
-            row, draw = state * self.problem.symbols.count + column, draws.uniform(draws.mix(seeds.ravel(), t))
-            state, chance = self.likeliest.take(row), self.confidence.take(row)
-            rare = np.flatnonzero(draw > chance)
-            state[rare] = self.by_likelihood[row[rare], (self.cumulative[row[rare]] < draw[rare, None]).sum(1)]
-            chance[rare] = self.probabilities[row[rare], state[rare]]
-            probability += np.log(chance)
+            rows = state * self.problem.symbols.count + column
+            state, unsure = self.likeliest.take(rows), np.flatnonzero(self.is_unsure.take(rows))
+            rows, draw = rows[unsure], draws.uniform(draws.mix(seeds.ravel()[unsure], t))
+            rare = np.flatnonzero(draw > self.cumulative[rows, 0])
+            places = (self.cumulative[rows[rare]] < draw[rare, None]).sum(1)
+            state[unsure[rare]] = self.by_likelihood[rows[rare], places]
+            probability[unsure] += np.log(self.probabilities[rows, state[unsure]])
             visited[t] = state
         return Rollouts(self.problem.states.write(visited.T, answered=True), np.zeros(seeds.size, bool), probability)
 

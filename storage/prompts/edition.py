@@ -79,9 +79,8 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
         )
     fingerprint = fingerprint_of(sets, owned)
     n_left_out = len(read) - len(rows) + n_unusable
-    edition = Edition(
-        number, digest, fingerprint, n_prompts, *map(len, sets.values()), len(owned), n_left_out, thresholds
-    )
+    sizes = (len(pool), len(validation), len(sets["certificate"]), len(owned))
+    edition = Edition(number, digest, fingerprint, n_prompts, *sizes, n_left_out, thresholds)
     stored = {name: part.select(*tables.SCHEMAS[name]) for name, part in (sets | {"owned": owned}).items()}
     return Reading(edition, stored | {"sides": sides})
 
