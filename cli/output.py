@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
+from decimal import ROUND_CEILING, Context
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -44,6 +45,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.3g}%"
+
+
+def at_most(bound: float | None) -> str:
+    """Rounded up, so that it is still a bound."""
+    return "-" if bound is None else percent(float(Context(3, ROUND_CEILING).create_decimal(repr(bound))))
 
 
 def dollars(usd: float) -> str:

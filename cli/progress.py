@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from autotune.cli.output import dollars, duration, percent, working
+from autotune.cli.output import at_most, dollars, duration, percent, working
 from autotune.cli.summaries import sides
 from autotune.history import Edition, Measured, Plan, Scored
 from autotune.storage.notes import prompt_notes
@@ -51,7 +51,7 @@ class Display(Watcher):
                 phase = history.rounds[-1].plan.phase
                 self._say(f"{name}: phase {phase}: error {percent(measured.error)}, {spent}{_time_left(run)}")
             case Scored() as scored:
-                self._say(f"{name}: look {len(history.certificates)}: error at most {percent(scored.error_bound)}")
+                self._say(f"{name}: look {len(history.certificates)}: error at most {at_most(scored.error_bound)}")
 
     def _say(self, text: str) -> None:
         self.console.print(text)

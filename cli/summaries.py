@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from autotune.cli.output import clipped, dollars, duration, percent, table
+from autotune.cli.output import at_most, clipped, dollars, duration, percent, table
 
 if TYPE_CHECKING:
     from autotune.flows.audit import Audit
@@ -28,7 +28,7 @@ def verdict(result: "Result") -> str:
     if result.stop_reason is None:
         return f"Unfinished. If no process is working on it, `autotune resume` goes on toward {target}."
     seen = f"It failed {result.n_wrong:,} of {result.n_holdout:,} held-out prompts ({percent(result.error)})."
-    bound = f"with {percent(1 - result.delta)} confidence its error is at most {percent(result.error_bound)}"
+    bound = f"with {percent(1 - result.delta)} confidence its error is at most {at_most(result.error_bound)}"
     if result.certified:
         return f"Certified: {bound}, within the target of {target}. {seen}"
     return f"Not certified at the target of {target}: {bound}. {seen} {_WHY[result.stop_reason]}"
@@ -70,7 +70,7 @@ def summary(result: "Result") -> str:
 
 def listing(results: Sequence["Result"]) -> str:
     rows = [
-        (r.name, r.method, r.stop_reason or "unfinished", percent(r.error_bound), f"{r.n_cot:,}", dollars(r.usd))
+        (r.name, r.method, r.stop_reason or "unfinished", at_most(r.error_bound), f"{r.n_cot:,}", dollars(r.usd))
         for r in results
     ]
     return (
@@ -95,7 +95,7 @@ def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
         ("cost", "usd_standalone", dollars),
     ]
     columns = [c for c in columns if any(getattr(run, c[1]) for run in results)]
-    columns += [("error", "error", percent), ("bound", "error_bound", percent), ("time", "seconds", duration)]
+    columns += [("error", "error", percent), ("bound", "error_bound", at_most), ("time", "seconds", duration)]
     groups, target = by_method(results), percent(results[0].epsilon)
     rows = [
         (m, f"{sum(r.certified for r in runs)} of {len(runs)}", *(cell(runs, *c[1:]) for c in columns))

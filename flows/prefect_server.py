@@ -25,6 +25,7 @@ def embedded_server(port: int = 0, scheduler: bool = False, ui: bool = False) ->
             raise InputError(f"Cannot listen on port {port}: {error.strerror}. Choose another.") from None
         with listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            role = "scheduler" if scheduler else "ui" if ui else "ephemeral"
             settings = {
                 "PREFECT_HOME": str(home() / "prefect"),
                 "PREFECT_UI_ENABLED": str(ui),
@@ -39,7 +40,7 @@ def embedded_server(port: int = 0, scheduler: bool = False, ui: bool = False) ->
                 "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
             }
             stack.enter_context(
-                child(__name__, str(listener.fileno()), str(int(scheduler)), env=settings, pass_fds=[listener.fileno()])
+                child(__name__, str(listener.fileno()), role, env=settings, pass_fds=[listener.fileno()])
             )
         yield url
 
@@ -78,7 +79,7 @@ def main() -> None:
     from prefect.server.api.server import create_app
 
     _migrate()
-    app = create_app(ephemeral=sys.argv[2] == "0", final=True)
+    app = create_app(ephemeral=sys.argv[2] == "ephemeral", webserver_only=sys.argv[2] == "ui", final=True)
     gc.freeze()
     gc.enable()
     os.nice(10)  # torch's threads wait for each other, so one that is kept from its core stalls them all

@@ -16,6 +16,7 @@ from autotune.storage.result import COUNTS, DOLLARS, phases_of
 from autotune.storage.run import Run
 
 EXPERIMENT = "autotune"
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for chat traces
 UI_PORT = 5000
 Points = dict[tuple[str, int], float]  # by metric and phase
 
@@ -105,7 +106,7 @@ class Mirror:
             experiment = self.client.get_experiment_by_name(EXPERIMENT)
             location = None if "MLFLOW_TRACKING_URI" in os.environ else (home() / "mlartifacts").as_uri()
             experiment_id = (
-                experiment.experiment_id if experiment else self.client.create_experiment(EXPERIMENT, location)
+                experiment.experiment_id if experiment else self.client.create_experiment(EXPERIMENT, location, _KIND)
             )
         if experiment and experiment.lifecycle_stage == "deleted":
             self.client.restore_experiment(experiment_id)

@@ -53,7 +53,7 @@ def chat(row):
 FORMS = {
     "bom-crlf.jsonl": jsonl(ROWS).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "number.jsonl": jsonl(ROWS).replace('"1.50"', "1.50").encode(),
-    "repeats.jsonl": jsonl(ROWS[::-1] + ROWS).encode(),
+    "repeats.jsonl": (jsonl(ROWS[::-1]) + jsonl(ROWS).replace(" number of", "\u00a0number of")).encode(),
     "chat.jsonl": jsonl(map(chat, ROWS)).encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "lines.json": jsonl(ROWS).encode(),

@@ -33,8 +33,8 @@ def digest_of(*columns: Iterable[int]) -> str:
 
 
 def slots(prompts: pl.Series) -> pl.Series:
-    """Names a prompt's text, whatever its answer. Unicode form and the space around it make no difference."""
-    return hashes(prompts.str.strip_chars().str.normalize("NFC"))
+    """Names a prompt's text, whatever its answer. Unicode form, no-break spaces and margins make no difference."""
+    return hashes(prompts.str.strip_chars().str.replace_all("[\u00a0\u202f]", " ").str.normalize("NFC"))
 
 
 def read_prompts(path: Path, config: Config, verifier: Verifier, with_traces: bool) -> pl.DataFrame:
