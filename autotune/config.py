@@ -247,7 +247,7 @@ class PythonStudent(Section):
 
 class VerifierConfig(Section):
     kind: Literal["exact", "number", "math", "choice", "python"] = "exact"
-    """How a stated answer is judged; see docs/verifiers.md."""
+    """How a stated answer is judged; see docs/prompts.md."""
     function: Code | None = None
     """For `python`: `module:name` of `f(answer, row) -> bool`."""
     timeout: Annotated[float, Field(gt=0)] = 5.0

@@ -75,7 +75,8 @@ def _value(text: str) -> Any:
 
 def _with(values: Any, path: list[str], value: Any) -> dict[str, Any]:
     table = dict(values) if isinstance(values, Mapping) else {}
-    return table | {path[0]: _with(table.get(path[0]), path[1:], value) if path[1:] else value}
+    table[path[0]] = _with(table.get(path[0]), path[1:], value) if path[1:] else value
+    return {key: kept for key, kept in table.items() if kept is not None}
 
 
 def _descend(state: tuple[list[str], list[type[Section]]], part: Any) -> tuple[list[str], list[type[Section]]]:
@@ -97,11 +98,13 @@ def _explain(error: Any) -> str:
         case "extra_forbidden":
             models = reduce(_descend, error["loc"][:-1], start)[1]
             known = [field.alias or name for model in models for name, field in model.model_fields.items()]
-            if error["loc"][-1] in Config.model_fields:
+            if error["loc"][-1] in Config.model_fields.keys() - {"name", "folder"}:
                 return f"Unknown key {key}: move {error['loc'][-1]} above the first [section]."
             if nearest := difflib.get_close_matches(error["loc"][-1], known, 1):
                 return f"Unknown key {key}: did you mean {nearest[0]}?"
             return f"Unknown key {key}: the keys there are {', '.join(known)}."
+        case "model_type" | "model_attributes_type":
+            return f"{key} is a section: write [{key}] with its keys below it, or --set {key}.KEY=VALUE."
         case "missing":
             return f"{key} is missing: add it."
         case "union_tag_not_found":

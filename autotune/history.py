@@ -28,6 +28,12 @@ class Configured:
     first_quota: int  # the student's
     shard_size: int
 
+    @property
+    def raised(self) -> set[str]:
+        """The source's limits that have gone up, which reopens prompts that were given up on."""
+        names = {key.partition(".")[2] for key in self.changed if key.startswith(("teacher.", "reference."))}
+        return names & {"attempts", "rollouts", "max_tokens"}
+
 
 @dataclass(frozen=True)
 class Edition:
@@ -201,7 +207,7 @@ class History:
     open_look: Look | None = None
     stop: Stop | None = None
     stopped_after: int = -1  # the last round before the latest stop
-    changed_at: int = 0  # the first round that ended after the latest change of config or prompts
+    changed_at: int = 0  # the first round whose query ended after the latest change of config or prompts
     config: Config = field(init=False)
     configured: Configured = field(init=False)
     edition: Edition = field(init=False)
@@ -211,7 +217,9 @@ class History:
         match record:
             case Configured():
                 self.configured, self.config = record, Config.model_validate_json(record.config)
-                self.stop, self.changed_at = None, len(self.rounds)
+                only_budget = all(key.startswith("budget.") for key in record.changed)
+                if not (only_budget and self.stop and self.stop.reason != "budget"):  # else it is still the reason
+                    self.stop, self.changed_at = None, len(self.rounds) + (Queried in self.open_round)
             case Edition():
                 self.edition, self.stop, self.changed_at = record, None, len(self.rounds)
             case Measured():

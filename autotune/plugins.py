@@ -30,9 +30,29 @@ def load_object(spec: str, folder: Path) -> Any:
 
 
 def fingerprint(spec: str, folder: Path) -> str:
-    """Changes with the function's own code, and not with its layout or comments."""
+    """Changes with the function's code, and with the constants and helpers of its module that it names.
+
+    Layout, comments and the rest of the module make no difference, since a change buys its replies again.
+    """
     function = load_object(spec, folder)
     if not callable(function):
         raise InputError(f"{spec} is not a function.")
-    source = inspect.getsource(function) if inspect.isfunction(inspect.unwrap(function)) else ""
-    return hashlib.sha256(ast.unparse(ast.parse(textwrap.dedent(source))).encode()).hexdigest()
+    module_name, _, name = spec.partition(":")
+    if inspect.isfunction(plain := inspect.unwrap(function)) and "<" not in plain.__qualname__:
+        module_name, name = plain.__module__, plain.__name__
+    try:
+        statements = ast.parse(inspect.getsource(sys.modules[module_name])).body
+    except (OSError, TypeError):  # compiled, or typed into a notebook
+        statements = ast.parse(textwrap.dedent(inspect.getsource(plain))).body if inspect.isfunction(plain) else []
+    wanted, used = {name}, list[ast.stmt]()
+    while (found := [statement for statement in statements if _defined_by(statement) & wanted]) != used:
+        used = found
+        wanted |= {node.id for statement in used for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    return hashlib.sha256("\n".join(map(ast.unparse, used)).encode()).hexdigest()
+
+
+def _defined_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    assigned = ast.walk(statement) if isinstance(statement, ast.Assign | ast.AnnAssign) else ()
+    return {node.id for node in assigned if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autotune.certificate import look_delta, most_wrong
 from autotune.errors import InputError
+from autotune.storage.prompts.cells import fold
 from autotune.storage.prompts.distinct import slots
 from autotune.storage.prompts.sheet import Sheet
 from autotune.verifiers import fitting_kind
@@ -47,10 +48,14 @@ def init(prompts: Path, destination: Path) -> str:
     sheet = Sheet(prompts)
     n = slots(sheet.prompts["prompt"]).n_unique()
     answers = sheet.answers(required=True, with_traces=True)
-    has_traces = answers["trace"].is_not_null().any()
+    has_traces = 2 * answers["trace"].null_count() < len(answers)
     if n < 3:
         raise InputError(f"{prompts} has {n} distinct prompts, and a run needs three at the very least. Add more.")
-    columns = (f"{role} = {_quoted(name)}" for role in ("prompt", "answer") if (name := sheet.column(role)))
+    columns = [f"{role} = {_quoted(name)}" for role in ("prompt", "answer") if (name := sheet.column(role))]
+    if unseen := [name for name in sheet.cells.columns if fold(name) in ("choices", "options", "context", "passage")]:
+        columns.append(
+            f"# Models see the prompt alone. If they need {_quoted(unseen[0])}, put it in the prompt's text."
+        )
     epsilon = certifiable(n)
     text = _CONFIG.format(
         file=destination.name,
@@ -66,6 +71,7 @@ def init(prompts: Path, destination: Path) -> str:
         traces=min(1000, n),
         usd="" if has_traces else "usd = 5.0\n",
     )
+    destination.parent.mkdir(parents=True, exist_ok=True)
     destination.write_text(text, encoding="utf-8")
     return text
 

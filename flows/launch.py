@@ -1,6 +1,5 @@
 """Start a run, or go on with one."""
 
-import shutil
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -50,7 +49,7 @@ def launch(
             with mapper_for(config.workers) as mapper:
                 job = Job(run, mapper, [watcher] if watcher else [])
                 (advance(job, prepared) if services is None else _tracked(job, prepared, services))
-            shutil.rmtree(run.path / "work", ignore_errors=True)
+            run.journal.discard("*")
         elif services and not _is_mirrored(run):
             services.mirroring.flush(run.path)
         result = result_of(run)

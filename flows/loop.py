@@ -42,6 +42,8 @@ def carry_out(job: Job) -> None:
 def advance(job: Job, prepared: Prepared) -> None:
     """Take in a changed config and changed prompts, and run until the curriculum stops."""
     if prepared.configured:
+        if prepared.configured.raised:  # shards that were ranked without the reopened prompts
+            job.run.journal.discard("rank*")
         job.record(Done(prepared.configured))
     job.run.parts = prepared.parts  # with the student that has been loaded already
     carry_out(job)  # on the prompts that it began with

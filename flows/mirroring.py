@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import select
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def main() -> None:
                 mirror.sync(runs.setdefault(path, Run(Path(path))), status=status)
                 del due[path]
             except Exception:  # whatever is wrong with MLflow, the run goes on and this is tried again
-                traceback.print_exc(limit=1)
+                print(re.sub(r"://[^/\s]*@", "://", traceback.format_exc(limit=1)))  # a URI may hold a password
         for path, _, wants_answer in filter(None, messages):
             if wants_answer:
                 print(int(path not in due), file=answers, flush=True)

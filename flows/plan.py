@@ -2,13 +2,14 @@
 
 import math
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from autotune.config import Config, OpenAI
+from autotune.config import Config, OpenAI, RecordedTeacher
 from autotune.config_file import ConfigSource, load_config
 from autotune.errors import InputError
 from autotune.files import home
@@ -74,6 +75,10 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     )
     estimate = Estimate(loaded.name, loaded.method, loaded.epsilon, *sizes, least, most, rate, rollouts / rate)
     estimate.notes += prompt_notes(loaded, edition)
+    if isinstance(loaded.teacher, RecordedTeacher) and loaded.method != "answer-only":
+        prompts, n_sampled = [prompt for prompt in prompts if prompt.trace], len(prompts)
+        if len(prompts) < n_sampled:
+            estimate.notes.append(f"About {1 - len(prompts) / n_sampled:.0%} of the pool has no trace, and is skipped.")
     if isinstance(loaded.source, OpenAI) and loaded.method != "answer-only":
         estimate.usd_per_trace = _worst_price(parts, prompts)
     if pilot:
@@ -137,6 +142,7 @@ def _pilot(parts: Parts, prompts: Sequence[Prompt]) -> dict[str, Any]:
         return (generator.write(shard, UNTRAINED) for shard in shards)
 
     with StoreLedger(home(), *pilot_scope(config), config.budget.usd) as ledger:
+        ledger.run_id = uuid.uuid4().hex  # so that one pilot's failures do not stand for the next one's tries
         started, before = time.perf_counter(), ledger.spent
         replies = generator.generate(requests, Errand(ledger, UNTRAINED, spread)) if requests else []
         seconds, usd = time.perf_counter() - started, ledger.spent - before

@@ -101,9 +101,13 @@ class Journal:
         (folder := self.path / "work" / name).mkdir(parents=True, exist_ok=True)
         return folder
 
+    def discard(self, pattern: str) -> None:
+        for folder in (self.path / "work").glob(pattern):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def draft(self) -> Path:
         """An empty folder for the files of the next step."""
-        shutil.rmtree(self.path / "work" / "draft", ignore_errors=True)
+        self.discard("draft")
         return self.scratch("draft")
 
     def append(self, draft: Path, record: Record, files: Mapping[str, pl.DataFrame], seconds: float) -> Step:

@@ -4,11 +4,10 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from autotune.files import home
 from autotune.history import History, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
+from autotune.storage.accounts import unrecorded_charges
 from autotune.storage.notes import notes, other_runs
 from autotune.storage.run import Run
-from autotune.storage.trace_store import StoreLedger
 
 COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
 DOLLARS = ("usd", "usd_standalone")
@@ -117,12 +116,3 @@ def result_of(run: Run) -> Result:
         result.prompts_changed = run.edition(serving.look.edition).digest != history.edition.digest
     result.notes = notes(run) if run.editions else []
     return result
-
-
-def unrecorded_charges(run: Run) -> list[float]:
-    """What a query step that has not finished has cost so far."""
-    history = run.history
-    if Sampled not in history.open_round or Queried in history.open_round or not (home() / "traces.db").exists():
-        return []
-    with StoreLedger(home(), history.configured.run_id, len(history.rounds), None) as ledger:
-        return ledger.charges()["usd"].to_list()

@@ -166,6 +166,4 @@ class Run:
                     holdings.owned[prompt.key] = (*holdings.owned.get(prompt.key, ()), prompt.trace or "")
             case Configured() as configured:
                 holdings.recent.clear()
-                changed = {key.partition(".")[2] for key in configured.changed if not key.startswith("budget")}
-                if changed & {"attempts", "rollouts", "max_tokens"}:
-                    holdings.reopen(longer_replies="max_tokens" in changed)
+                holdings.reopen(bool(configured.raised - {"max_tokens"}), "max_tokens" in configured.raised)

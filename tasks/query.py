@@ -6,13 +6,12 @@ from typing import Any
 
 import polars as pl
 
-from autotune.files import home
 from autotune.history import UNTRAINED, Plan, Queried, Sampled
 from autotune.protocols import Errand
 from autotune.sources.local import Local
 from autotune.storage import tables
+from autotune.storage.accounts import open_ledger
 from autotune.storage.run import Run
-from autotune.storage.trace_store import StoreLedger
 from autotune.tasks.job import Done, Job, step
 from autotune.types import Reply, Request
 
@@ -21,15 +20,16 @@ from autotune.types import Reply, Request
 def query(job: Job, plan: Plan) -> Done:
     """Get a verified trace for each selected prompt, within the budget."""
     run, history = job.run, job.run.history
-    pool, usd = run.prompts("pool"), run.config.budget.usd
+    pool = run.prompts("pool")
     prompts = pool.take((run.by_round[plan.round, Sampled].table("selected")["position"] % len(pool)).to_list())
     latest = history.rounds[-1].trained.model if history.rounds else UNTRAINED
-    limit = None if usd is None else usd - history.total("usd")
-    with StoreLedger(home(), history.configured.run_id, plan.round, limit) as ledger:
+    with open_ledger(run) as ledger:
         errand = Errand(
             ledger, latest, lambda shards: job.map(write_shard, run, ((s, latest) for s in shards)), job.progress
         )
         delivery = run.parts.source.fetch(prompts, run.holdings, history.allowance(), errand)
+        if ledger.recall():  # a batch is out that a lowered budget no longer asks for: it is paid for all the same
+            run.parts.source.generator.generate([], errand)
         charges = ledger.charges()
     files = {
         "asked": tables.asked_table(delivery.asked),

@@ -7,6 +7,7 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
+from autotune.config import RecordedTeacher
 from autotune.history import Plan, Ranked
 from autotune.ranking import eta, rank_lazily
 from autotune.storage import tables
@@ -38,13 +39,17 @@ def pool_shards(plan: Plan) -> Iterator[tuple[int, int]]:
 
 
 def candidates(run: Run, plan: Plan, start: int, end: int) -> tuple[list[Prompt], Ints]:
-    """A shard's prompts and their positions, less those that the method would not buy again."""
+    """A shard's prompts and their positions, less those that would not be bought again or have no recorded trace."""
     pool = run.prompts("pool")
     positions = np.arange(start, end)
     prompts = pool.take((positions % len(pool)).tolist())
-    if plan.skip_owned:
-        is_settled = run.holdings.is_settled
-        is_open = [not is_settled(prompt.key) for prompt in prompts]
+    holdings = run.holdings
+    needs_record = isinstance(run.config.teacher, RecordedTeacher) and run.config.method != "answer-only"
+    if plan.skip_owned or needs_record:
+        is_open = [
+            not plan.skip_owned if holdings.is_settled(prompt.key) else bool(prompt.trace or not needs_record)
+            for prompt in prompts
+        ]
         prompts, positions = list(compress(prompts, is_open)), positions[is_open]
     return prompts, positions
 

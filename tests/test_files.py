@@ -120,7 +120,11 @@ def test_a_worked_solution_gives_the_answer_and_the_trace():
         ("p.jsonl", jsonl([*ROWS, {"question": "q", "answer": "one\ntwo"}]), "row 21: .* against itself"),
         ("p.jsonl", jsonl([*ROWS, {"question": "q" * 1_000_001, "answer": "1"}]), "row 21: .* limit"),
         ("p.jsonl", jsonl([*ROWS, {"question": [{"role": "user"}], "answer": "1"}]), "row 21: a chat must"),
-        ("p.jsonl", jsonl(ROWS) + '{"question": "half a character \\ud83d", "answer": "1"}', "not valid UTF-8"),
+        (
+            "p.jsonl",
+            jsonl(ROWS) + '{"question": "half a character \\ud83d", "answer": "1"}',
+            "row 21: it has half of a character",
+        ),
         ("p.jsonl", '{"question": ' + "[" * 100_000 + "]" * 100_000 + "}", "row 1: .*nested"),
         (
             "p.jsonl",
@@ -192,3 +196,17 @@ def test_init_writes_a_config_that_fits_the_file(prompts, tmp_path):
     )
     with pytest.raises(InputError, match="exists already"):
         init(prompts, tmp_path / "a.toml")
+
+
+def test_a_tsv_without_quoting_and_a_header_inside_a_cell_are_read_as_typed():
+    Path("p.tsv").write_text('question\tanswer\n"Hamlet" is by whom?\tShakespeare\n')
+    Path("p.csv").write_text('question,answer\n"Fill in\nquestion,answer,solution\nrows",1\n')
+    assert Sheet(Path("p.tsv")).inputs() == ['"Hamlet" is by whom?']
+    assert Sheet(Path("p.csv")).inputs() == ["Fill in\nquestion,answer,solution\nrows"]
+
+
+def test_rows_without_a_recorded_trace_are_skipped():
+    rows = [row | {"reasoning": ""} if i % 20 else row for i, row in enumerate(toy.rows(4000))]
+    config = toy.config(toy.write("p.jsonl", rows), epsilon=0.3)
+    assert "has no trace" in autotune.plan(config).notes[0]
+    assert run(config).certified and autotune.audit("toy").passed

@@ -84,6 +84,12 @@ def test_a_raised_budget_goes_on_and_is_never_passed(method):
     assert autotune.audit(result.path).failures == []
 
 
+def test_a_plateau_takes_two_doublings_however_large_the_first_quota():
+    config = toy.config(toy.write("p.jsonl", toy.rows(7000)), method="uniform", weak_size=1000)
+    result = run(config, "student.class=toy:Dunce")
+    assert result.stop_reason == "plateau" and result.n_cot >= 4000
+
+
 def test_carry_over_needs_fewer_traces():
     fresh, carried = (run(automaton(method="autotune", carry_over=carry, name=f"r{carry}")) for carry in (False, True))
     assert carried.certified and carried.n_cot < fresh.n_cot

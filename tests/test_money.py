@@ -1,6 +1,7 @@
 """A paid teacher: never over budget, never bought twice."""
 
 import random
+import shutil
 import signal
 import time
 from email.utils import formatdate
@@ -14,6 +15,7 @@ from helpers import cli, free_port, run, untracked_process, wait_until
 import autotune
 from autotune.errors import InputError, SourceError
 from autotune.flows.export import export_traces
+from autotune.plugins import fingerprint
 from autotune.sources.wire import retry_after
 from autotune.storage.notes import all_traces
 from autotune.storage.run import Run
@@ -152,8 +154,9 @@ def test_a_hopeless_server_stops_the_run_with_the_cause_and_nothing_lost(how, ca
 
 def test_a_server_that_reports_more_than_was_reserved_halts_the_run(server, config):
     server.behave = lambda n: "overrun"
-    with pytest.raises(SourceError, match="halted"):
-        run(config, "teacher.concurrency=1")
+    for _ in range(2):
+        with pytest.raises(SourceError, match="halted"):
+            run(config, "teacher.concurrency=1")
     assert server.billed.total() == 1
     assert autotune.load("toy").result.usd == pytest.approx(server.bill)
 
@@ -296,3 +299,56 @@ def test_a_mistyped_model_can_be_put_right_until_traces_are_bought(server, confi
     assert run(config).certified and autotune.audit("toy").passed
     with pytest.raises(InputError, match="model was 'teacher'"):
         run(config, "teacher.model=other")
+
+
+def interrupt_a_query(server, config):
+    server.behave = lambda n: "ok" if n < 10 else "quota"
+    with pytest.raises(SourceError):
+        run(config, "teacher.concurrency=1", "budget.usd=0.03")
+    server.behave = lambda n: "ok"
+    return Run.open("toy").path
+
+
+def test_an_unfinished_query_keeps_its_account_under_another_home(server, config, home, monkeypatch):
+    folder = shutil.move(interrupt_a_query(server, config), "moved")
+    monkeypatch.setenv("AUTOTUNE_HOME", "another")
+    hidden = home.rename("hidden")
+    with pytest.raises(InputError, match="trace store is not here"):
+        autotune.resume(folder, track=False)
+    hidden.rename(home)
+    assert autotune.resume(folder, track=False).usd == pytest.approx(server.bill)
+    assert server.bill <= 0.03 and max(server.billed.values()) == 1
+
+
+def test_a_budget_lowered_in_the_middle_of_a_query_ends_a_sound_run(server, config):
+    interrupt_a_query(server, config)
+    assert run(config, "budget.usd=0").n_cot == server.billed.total() == 10
+    assert autotune.audit("toy").failures == []
+
+
+def test_a_budget_raised_before_the_halted_round_has_ended_counts(server, config, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(toy.Memory, "train", lambda *_: 1 / 0)
+        run(config, "budget.usd=0.02")
+    assert run(config, "budget.usd=5").certified
+
+
+def test_a_finished_comparison_sends_nothing_when_run_again(server, config):
+    server.behave, sent = lambda n: "wrong", []
+    for _ in range(2):
+        autotune.compare(config, ["uniform", "counterexample"], 2, ["budget.usd=5"], track=False)
+        sent.append(len(server.times))
+    assert sent[0] == sent[1]
+
+
+def test_a_lone_prompt_that_is_refused_does_not_block_the_run(server, config):
+    server.behave = lambda n: "ok" if n < 32 else "bad_field"
+    assert outcomes(run(config, *ONE_SHOT, "weak_size=33")) == {"kept": 32, "rejected": 1}
+
+
+def test_a_functions_replies_follow_the_constants_that_it_names(tmp_path):
+    def of(module, text):
+        (tmp_path / f"{module}.py").write_text(f"{text}\ndef ask(): return MODEL\ndef teach(p, s): return ask()")
+        return fingerprint(f"{module}:teach", tmp_path)
+
+    assert of("m1", "MODEL = 'weak'") == of("m2", 'OTHER = 1\nMODEL = "weak"  # a') != of("m3", "MODEL = 'strong'")

@@ -141,7 +141,7 @@ def test_any_text_gets_a_verdict(text):
 
 
 def test_the_fitting_verifier():
-    golds = [["A", "c"], ["1", "2,125"], ["007"], [r"\frac12", "3"], ["kitchen"]]
+    golds = [["A", "c"], ["1", "2,125"], ["007"], [r"\sqrt2", "3"], ["kitchen"]]
     assert list(map(fitting_kind, golds)) == ["choice", "number", "exact", "math", "exact"]
 
 
@@ -152,3 +152,61 @@ GRADED = ROOT.parent / "shared" / "data" / "gsm8k" / "graded.jsonl"
 def test_number_agrees_with_gsm8ks_published_labels():
     labels = [json.loads(line)["correct"] for line in GRADED.read_text().split("\n") if line]
     assert [row["outcome"] == "correct" for row in autotune.grade(GRADED, "number")] == labels
+
+
+REPLIES = {  # for a verifier and a gold answer: replies that are right, and replies that are not
+    ("number", "18"): (
+        [
+            "Answer: 18\nThis answer is consistent with the problem.",
+            "\\boxed{18}\n\nThe answer is an integer, as required.",
+            "\\boxed{18}\n\nLet's double-check the answer:\n9*2 = 18",
+            "\\boxed{18}\n\n#### Done",
+            "We get $\\boxed{18}$. (Note the answer is unique.)",
+            "The answer is 18 because 9*2=18.",
+            "The answer is 18, since she sells 9 eggs.",
+            "The answer is 18. Hope this helps!",
+            "<answer>The answer is 18</answer>",
+            *(f"Answer: {text}" for text in ("18 (9 eggs x $2)", "$18/day", "18 m^2", r"18^\circ", "18 months")),
+        ],
+        [
+            "I don't think the answer is 18.",
+            "It is not true that the answer is 18.",
+            "The answer is 18. Wait, no, it's 20.",
+            "The answer is 18. Or maybe 20.",
+            r"\boxed{17} or maybe \boxed{18}",
+            r"x=\boxed{2} or x=\boxed{18}",
+            *(f"Answer: 18 {text}" for text in ("millions", "M", "tenths", "times two", "is too high", "(or twenty)")),
+        ],
+    ),
+    ("number", "1"): ([], ["The answer is:\n1. Add 3 and 4\n2. Get 7"]),
+    ("number", "-0.5"): (["Answer: –0.5", r"\boxed{-\frac12}"], []),
+    ("number", "$5"): (["Answer: 5 dollars"], ["Answer: €5"]),
+    ("number", "12 inches"): (["Answer: 12 inch"], ["Answer: 12 feet"]),
+    ("math", "2"): (
+        [r"\boxed{2\text{ m}}", r"\boxed{2 \text{ apples}}", r"\boxed{x=2}"],
+        [rf"\boxed{{2{text}}}" for text in (" ab", " sin x", "m", r"\mathrm{e}", r"\text{i}", r"\text{ or more}")],
+    ),
+    ("math", "1,2,3"): ([r"\boxed{1}, \boxed{2}, and \boxed{3}."], [r"\boxed{2}, \boxed{3}"]),
+    ("math", "R-r"): ([r"\boxed{-r+R}"], [r"\boxed{r-R}"]),
+    ("math", "1010_2"): ([r"\boxed{1010_{2}}"], [r"\boxed{1010_3}"]),
+    ("math", "x=3"): ([r"\boxed{3}"], [r"\boxed{y=3}"]),
+    ("math", r"\sqrt{2}\text{ cm}"): ([r"\boxed{\sqrt2}"], [r"\boxed{\sqrt{2}\text{ km}}"]),
+    ("choice", "B"): (
+        [
+            "The answer is B because Paris is the capital.",
+            "Answer: B\nA: is wrong",
+            r"\boxed{\textbf{(B)}\ 12}",
+            *(f"Answer: {text}" for text in ("B, Paris.", "(B) O(n)", "B) f(x) = 2x", "B. Both A and C")),
+        ],
+        ["Answer: B. No wait, A", "Answer: B, C", "Answer: B) Paris or C) Rome"],
+    ),
+    ("exact", "Paris"): (['The answer is "Paris".'], ["Answer: Paris\nWait. The answer is New York."]),
+    ("exact", "Prof. Smith"): (["Answer: Prof. Smith"], ["Answer: Prof. Jones"]),
+    ("exact", "221B St. James"): (["Answer: 221B St. James"], []),
+}
+
+
+@pytest.mark.parametrize(("kind", "gold"), REPLIES)
+def test_replies_as_models_write_them(kind, gold):
+    right, wrong = REPLIES[kind, gold]
+    assert [reply for reply in right + wrong if verdict(kind, gold, reply) == "correct"] == right

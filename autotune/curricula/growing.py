@@ -114,8 +114,8 @@ class Uniform(Curriculum):
         if purchases and purchases[-1].sampled.n_selected == 0 and purchases[-1].plan.round >= history.changed_at:
             return "pool_exhausted"
         n_traces = rounds[-1].n_traces
-        early = [round for round in rounds if 4 * round.n_traces <= n_traces]
-        late = rounds[len(early) :]
+        early = [round for round in rounds if 0 < 4 * round.n_traces <= n_traces]
+        late = [round for round in rounds if 4 * round.n_traces > n_traces]
         if n_traces >= PLATEAU_FLOOR and early and late and all(_gain(early[-1], round) <= 1 for round in late):
             return "plateau"
         return None

@@ -116,7 +116,7 @@ class Batches:
 
     def _close(self, state: dict[str, Any], lines: list[dict[str, Any]], all_ran: bool = False) -> None:
         """Requests that an expired or cancelled batch never ran are released, and stay missing."""
-        results, unclear = {line["custom_id"]: line.get("response") or {} for line in lines}, ""
+        results, unclear = {line["custom_id"]: line.get("response") or {} for line in lines}, []
         with self.ledger.transaction():
             for charge, *fields in state["orders"]:
                 order = Order(*fields)
@@ -134,7 +134,6 @@ class Batches:
                         self.purchase.fatal = refusal.cause
                     elif refusal and refusal.kind != "later":
                         self.purchase.reject(order, refusal.cause)
-                        unclear = refusal.cause if refusal.kind == "unclear" else unclear
+                        unclear += [refusal.cause] * (refusal.kind == "unclear")
             self.ledger.remember(None)
-        if unclear and all(reply.finish == "rejected" for reply in self.purchase.replies.values()):
-            self.purchase.refuse_settings(unclear)
+        self.purchase.weigh(unclear)

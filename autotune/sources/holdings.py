@@ -69,9 +69,10 @@ class Holdings:
     def is_settled(self, key: int) -> bool:
         return key in self.bought or key in self.owned or key in self.uncovered
 
-    def reopen(self, longer_replies: bool) -> None:
-        """The config allows more tries, or longer ones."""
-        self.uncovered.clear()
+    def reopen(self, more_tries: bool, longer_replies: bool) -> None:
+        if more_tries:
+            self.uncovered.clear()
         if longer_replies:
+            self.uncovered -= self.first_cut_off.keys()
             self.tries |= self.first_cut_off
             self.first_cut_off.clear()

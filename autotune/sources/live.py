@@ -42,7 +42,7 @@ class Sender:
     def __init__(self, purchase: Purchase, pace: Pace) -> None:
         self.purchase, self.pace, self.ledger, self.wire = purchase, pace, purchase.ledger, purchase.wire
         self.queue = deque(purchase.missing)
-        self.n_in_flight, self.n_served = 0, len(purchase.replies)
+        self.n_in_flight, self.n_served = 0, 0
         self.unclear: list[str] = []  # refusals that may be the prompt's fault or the config's
         self._writes: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._over, self._landed = asyncio.Event(), asyncio.Event()
@@ -75,8 +75,7 @@ class Sender:
                         workers.create_task(self._work())
             finally:
                 self._flush()
-        if self.unclear and not self.n_served:
-            self.purchase.refuse_settings(self.unclear[0])
+        self.purchase.weigh(self.unclear)
 
     async def _work(self) -> None:
         while self.queue and not self._over.is_set():
@@ -102,7 +101,7 @@ class Sender:
             await self._sleep(max(asked_wait, pause * random.uniform(1, 1.25)))
         if refusal is None:
             return
-        others_work = self.n_served > served_before or (self.n_served and len(self.purchase.missing) == 1)
+        others_work = self.n_served > served_before or (self.purchase.has_served and len(self.purchase.missing) <= 2)
         if refusal.kind == "fatal":
             self._halt(refusal.cause)
         elif refusal.kind == "later" and not (others_work and refusal.cause.startswith("HTTP 500")):

@@ -82,8 +82,7 @@ def completed(trace: str, gold: str | None) -> str:
 
 class Recorded(Local):
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        absent = Reply("", "rejected", "the row has no recorded trace")
-        return [Reply(completed(p.trace, p.answer)) if p.trace else absent for p, _ in requests]
+        return [Reply(completed(prompt.trace or "", prompt.answer)) for prompt, _ in requests]
 
 
 class GoldAnswers(Local):

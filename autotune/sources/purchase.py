@@ -13,7 +13,12 @@ class Purchase:
         self.wire, self.ledger, self.progress = wire, errand.ledger, errand.progress
         self.orders = {order.key: order for order in orders}
         self.replies: dict[str, Reply] = {}
-        self.fatal = ""  # why no more may be sent
+        # Two facts outlive the process, as replies to no request.
+        self._served = store_key("served", wire.url, wire.fields, wire.limit)
+        self._overran = store_key("overran", self.ledger.run_id, wire.url, wire.fields, wire.limit)
+        facts = self.ledger.find([self._served, self._overran], 0)
+        self.has_served = self._served in facts  # these settings, so that a refusal is about its prompt
+        self.fatal = facts[self._overran].cause if self._overran in facts else ""  # why no more may be sent
         for key in self.orders:
             self.look_up(key)
 
@@ -31,6 +36,9 @@ class Purchase:
         key = self._private(order.key) if reply.finish == "failed" else order.key
         self.ledger.keep(key, order.most_output, reply)
         self.replies[order.key] = reply
+        if reply.finish != "failed" and not self.has_served:
+            self.ledger.keep(self._served, 0, Reply(""))
+            self.has_served = True
         if has_usage:
             self.ledger.settle(charge, usd := self.wire.price(reply.input_tokens, reply.output_tokens))
             if usd > order.most_usd:
@@ -39,13 +47,16 @@ class Purchase:
                     f"request that allowed {order.most_input} and {order.most_output}. No budget can be "
                     "kept with such a server, so the run has halted. Raise max_tokens to cover what it writes."
                 )
+                self.ledger.keep(self._overran, 0, Reply("", "failed", self.fatal))
 
     def reject(self, order: Order, cause: str) -> None:
         self.replies[order.key] = Reply("", "rejected", cause)
 
-    def refuse_settings(self, cause: str) -> None:
-        """The server has served none of the wave, so its refusals are not about the prompts."""
-        self.fatal = self.fatal or f"{self.wire.url} refuses these requests. Check the settings that it names. {cause}"
+    def weigh(self, unclear: Sequence[str]) -> None:
+        """Refusals that name no cause that we know are about the settings, unless those are known to work."""
+        nothing_else = all(reply.finish == "rejected" for reply in self.replies.values())
+        if unclear and not self.fatal and (not self.has_served or (nothing_else and len(unclear) >= 8)):
+            self.fatal = f"{self.wire.url} refuses these requests. Check the settings that it names. {unclear[0]}"
 
     def _private(self, key: str) -> str:
         """A failure is one of this run's tries, and must not keep another run from trying."""

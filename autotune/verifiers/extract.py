@@ -16,16 +16,33 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _HEADING = re.compile(r"[#*_ \t]*(?:(?:the )?(?:final|correct) )?", re.IGNORECASE)
-_CONDITIONAL = re.compile(r"\b(?:if|whether|unless|hope|suppose|assume|assuming)\b[^.,:;!?]*$", re.IGNORECASE)
-_REMARK = re.compile(r"(?:in)?correct\b|helpful\b|clear\b|based on\b|(?:not )?what\b", re.IGNORECASE)
+_NOT_ASSERTED = re.compile(
+    r"\b(?:if|whether|unless|hope|suppose|assume|assuming|doubt"
+    r"|(?:not|\w+n't) (?:think|believe|true|sure|say))\b[^.,:;!?]*$"
+    r"|(?:check|verify|confirm|explain|justify)\w* (?:the|our|my|this) (?:final )?$",
+    re.IGNORECASE,
+)
+_REMARK = re.compile(  # said about an answer
+    r"(?:(?:in)?correct|helpful|clear|(?:in)?consistent|reasonable|plausible|unique|verified|confirmed|(?:not )?what)\b"
+    r"|(?:found|given|[a-z]+ed) (?:by|from|on|using|as follows)\b|1[.)] \w+ \w"
+)
 _NEGATED = re.compile(r"(?:\bnot|n't)[\s$\\(\[*]*$", re.IGNORECASE)
-_ALTERNATIVE = re.compile(r"[\s$\\()\[\]*]*(or|and|,)[\s$\\()\[\]*]*")
+_JOINT = re.compile(r"[\s$\\()\[\]*]*(?:,|,?\s*(?:and|(or))(?: maybe| perhaps)?)[\s$\\()\[\]*]*(?:\w+ ?= ?\$?)?")
+RETRACTION = re.compile(r"\b(?:wait|actually|oops|or (?:maybe|perhaps|rather|possibly))\b", re.IGNORECASE)
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _LINE = re.compile(r"(?:[*_]{1,3}(?=\s))?\s*(?:(?:\\\[|\$\$)\s+)?([^\n]*)")
 _VALUE = re.compile(r"[-−+$€£\\(]*\.?\d(?!\d*[.)] [A-Z*][^\n]*\n)")
-# A value or a single word, and then a new sentence. "St. Louis" is spared.
-_THEN_CHAT = re.compile(r"([-−$*]*\d[^!?]{0,40}?|[Yy]es|No|[a-z]{2,}|[A-Z]\w{3,})(\**)[.!]\s+[A-Z(]")
-_WRAPPERS = (("**", "**"), ("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("`", "`"), ("*", "*"))
+_THEN_MORE = re.compile(  # a value or a single word, and then a new sentence, a reason or an aside
+    r"""
+    ( [-−$*]*\d[^!?]{0,40}? | [Yy]es | No | [a-z]{2,} | [A-Z]\w{3,} | \(?[A-Z]\)? ) (\**)
+    (?: (?<![A-Z]) [.!] \s+ [A-Z(] [\w']* (?: ! | ,?\ [a-z0-9] )
+      | ,?\ (?:because|since)\b
+      | (?<=\d) \ \( (?! [^)]* \b(?:or|not|sin|cos|tan|log|mod|sqrt|million|thousand|billion)s?\b )
+        [^)\\]* [a-z]{3} [^)]* \) \.? $ )
+    """,
+    re.VERBOSE,
+)
+_WRAPPERS = (("**", "**"), ("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), *("``", "**", '""', "“”"))
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
 
@@ -46,13 +63,31 @@ def stated(reply: str) -> str | None:
     """The last answer that is marked as one."""
     text = _spoken(reply)
     last_line = text.rstrip().rfind("\n") + 1
-    for start in dict.fromkeys((last_line, 0)):  # most replies end with their answer
-        markers = list(_MARKER.finditer(text, start))[-100:]
-        while markers:
-            answer = _read(text, markers.pop(), markers)
-            if answer is not None:
-                return tidy(answer) or None if len(answer) <= MAX_ANSWER else None
+    is_plain = text.startswith(("A: ", "Answer: ", "#### "), last_line) and "box" not in text  # so skip the rest
+    answer = _last(text, list(_MARKER.finditer(text, last_line))[-100:]) if is_plain else None
+    if answer is None or not _VALUE.match(answer):
+        answer = _last(text, list(_MARKER.finditer(text))[-100:])
+    return tidy(answer) or None if answer and len(answer) <= MAX_ANSWER else None
+
+
+def _last(text: str, markers: list[re.Match[str]]) -> str | None:
+    """Prose such as "the answer is an integer" does not displace a marked value; "the answer is 7" does."""
+    while markers:
+        marker = markers.pop()
+        if (answer := _read(text, marker, markers)) is None:
+            continue
+        if not _is_firm(text, marker) and re.match(r"[^\W\d]{2}", answer):
+            earlier = _last(text, [other for other in markers if _is_firm(text, other)])
+            is_prose = marker.lastgroup != "phrase" or " " in answer or re.search(r"[\d\\]", earlier or "")
+            if earlier and is_prose and not RETRACTION.search(text, max(0, marker.start() - 60)):
+                return earlier
+        return answer
     return None
+
+
+def _is_firm(text: str, marker: re.Match[str]) -> bool:
+    following = text[marker.end() : marker.end() + 80].lstrip(" *")
+    return marker.lastgroup in ("box", "tag", "label") or bool(_VALUE.match(following))
 
 
 def tidy(answer: str) -> str:
@@ -85,18 +120,13 @@ def _read(text: str, marker: re.Match[str], earlier: list[re.Match[str]]) -> str
     kind, start = marker.lastgroup, marker.end()
     before = text[max(0, marker.start() - 60) : marker.start()].rpartition("\n")[2]
     if kind == "box":
-        answer, _ = _braced(text, start)
-        if earlier and earlier[-1].lastgroup == "box":
-            other, end = _braced(text, earlier[-1].end())
-            if (joint := _ALTERNATIVE.fullmatch(text, end, marker.start())) and other != answer:
-                return f"{other} or {answer}" if joint[1] == "or" else f"{other}, {answer}"
-        return "" if _NEGATED.search(before) else answer
+        return "" if _NEGATED.search(before) else _boxes(text, marker, earlier)
     if kind == "tag":
         answer, closed, _ = text[start:].partition("</answer>")
         return answer if closed else ""
     following = _LINE.match(text, start)
     assert following  # every part of the pattern is optional
-    line, is_last = following[1].strip(), not text[following.end() :].strip()
+    line, is_last = following[1].partition("</answer>")[0].strip(), not text[following.end() :].strip()
     if kind == "hashes":
         if _VALUE.match(text, following.start(1)):
             line = re.split(r"\s+(?=[A-Z](?:[a-z']| [a-z]))", line, maxsplit=1)[0]
@@ -106,10 +136,22 @@ def _read(text: str, marker: re.Match[str], earlier: list[re.Match[str]]) -> str
         return None  # a list of options
     elif kind == "label" and not marker[0].endswith((":", "：")) and not _HEADING.fullmatch(before):
         return None  # a sentence that happens to end in "answer"
-    elif kind == "phrase" and (_CONDITIONAL.search(before) or _REMARK.match(line)):
+    elif _NOT_ASSERTED.search(before) or (kind == "phrase" and _REMARK.match(line)):
         return None
-    chat = _THEN_CHAT.match(line)
-    return chat[1] + chat[2] if chat else line
+    more = _THEN_MORE.match(line)
+    return more[1] + more[2] if more and not RETRACTION.search(line) else line
+
+
+def _boxes(text: str, marker: re.Match[str], earlier: list[re.Match[str]]) -> str:
+    """Boxes in a row are one answer: a list, or with "or" a hedge."""
+    answers, is_hedged = [_braced(text, marker.end())[0]], False
+    for other in reversed(earlier):
+        answer, end = _braced(text, other.end())
+        joint = other.lastgroup == "box" and marker.start() - end <= 40 and _JOINT.fullmatch(text, end, marker.start())
+        if not joint:
+            break
+        answers, is_hedged, marker = [answer, *answers], is_hedged or bool(joint[1]), other
+    return (" or " if is_hedged else ", ").join(dict.fromkeys(answers)) if answers[-1] else ""
 
 
 def _braced(text: str, start: int) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """math-verify, held to exactness. Only the worker process imports this module."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import math_verify
@@ -9,10 +10,12 @@ import sympy
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
 
 
+_DEFAULT = math_verify.LatexExtractionConfig()
+_LATEX = replace(_DEFAULT, normalization_config=replace(_DEFAULT.normalization_config, units=False))  # or 2m is 2
+
+
 def _parse(latex: str) -> Any:
-    found = math_verify.parse(
-        f"${latex}$", [math_verify.LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=None
-    )
+    found = math_verify.parse(f"${latex}$", [_LATEX], fallback_mode="no_fallback", parsing_timeout=None)
     return found[0] if found else None
 
 

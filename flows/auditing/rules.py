@@ -254,13 +254,18 @@ class Rules:
         require(
             record.halt or record.n_served == len(selected), "record", "only a halt leaves a selected prompt unserved"
         )
-        allowance, usd = run.history.allowance(), run.config.budget.usd
+        allowance = run.history.allowance()
+        # The query may have begun under a budget that was lowered before it ended.
+        began = run.journal.steps.index(run.by_round[plan.round, Sampled])
+        configs = [(i, r) for i, r in enumerate(run.history.records) if isinstance(r, Configured)]
+        in_force = [r for i, r in configs if i < began][-1:] + [r for i, r in configs if i > began]
+        caps = [json.loads(configured.config)["budget"]["usd"] for configured in in_force]
         require(
             allowance is None or record.n_cot + record.n_reference <= allowance,
             "record",
             "the budget must not be passed",
         )
-        is_within = usd is None or not record.usd or run.history.total("usd") + record.usd <= usd + 1e-9
+        is_within = None in caps or not record.usd or run.history.total("usd") + record.usd <= max(caps) + 1e-9
         require(is_within, "charges", "the dollar budget must not be passed")
 
     def _trained(self, plan: Plan, record: Trained) -> None:

@@ -3,6 +3,7 @@
 import csv
 import glob
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ MAX_DEPTH = 32
 CODED = "\x00"  # leads a cell that was not text: the rest is its JSON
 FILE, ROW = "\x00file", "\x00row"
 _BATCH = 1 << 15
+_QUOTATION = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')
 
 Rows = Iterator[tuple[int, Any]]  # each with its number in the file
 
@@ -133,9 +135,12 @@ def _frames(file: Path, rows: Rows) -> Iterator[pl.DataFrame]:
                     columns[name][i] = value if type(value) is str and value[:1] != CODED else _cell(value)
                 except RecursionError:
                     raise InputError(f"{file}, row {number}: {name} is nested more than {MAX_DEPTH} deep.") from None
-        yield pl.DataFrame(columns, dict.fromkeys(columns, pl.String)).with_columns(
-            pl.Series(ROW, [n for n, _ in batch])
-        )
+        try:
+            frame = pl.DataFrame(columns, dict.fromkeys(columns, pl.String))
+        except UnicodeError:
+            number = next(n for n, row in batch if re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False)))
+            raise InputError(f"{file}, row {number}: it has half of a character, such as \\ud83d. Remove it.") from None
+        yield frame.with_columns(pl.Series(ROW, [number for number, _ in batch]))
 
 
 def _parse(text: str, file: Path, line: int) -> Any:
@@ -153,7 +158,12 @@ def _parse(text: str, file: Path, line: int) -> Any:
 def _read_json(file: Path, _: Collection[str]) -> Iterator[pl.DataFrame]:
     """One object a line, or one array of them, whatever the suffix says."""
     with _open(file) as text:
-        if (head := text.read(4096)).lstrip().startswith("["):
+        head = text.read(4096)
+        if re.match(r'\s*\{\s*\n|\s*\{\s*"\w+":\s*\{\s*"0":', head):
+            raise InputError(
+                f'{file} must be an array of rows, or have one whole row on each line (in pandas, orient="records").'
+            )
+        if head.lstrip().startswith("["):
             if file.stat().st_size > MAX_JSON_ARRAY:
                 raise InputError(f"{file} is a JSON array of more than {MAX_JSON_ARRAY >> 30} GB. Save it as JSONL.")
             return _frames(file, enumerate(_parse(head + text.read(), file, 1), 1))
@@ -170,11 +180,14 @@ def _read_delimited(delimiters: str, file: Path, usual_names: Collection[str]) -
 
     def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int]:
         _, i, cells = candidate
-        return len({fold(cell.strip(' "')) for cell in cells} & {*usual_names}), sum(map(bool, cells)) > 1, -i
+        return min(2, len({fold(cell.strip(' "')) for cell in cells} & {*usual_names})), sum(map(bool, cells)) > 1, -i
 
     delimiter, skipped, cells = max(candidates, key=merit)
     spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-    reader = csv.reader(islice(_lines(file), skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    # Many programs write TSV with no quoting at all, which shows where a cell only begins with a quotation.
+    is_raw = delimiter == "\t" and any(map(_QUOTATION.search, _lines(file)))
+    dialect: dict[str, Any] = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL}
+    reader = csv.reader(islice(_lines(file), skipped, None), delimiter=delimiter, strict=True, **dialect)
     return _frames(file, _records(file, reader, skipped, usual_names))
 
 

@@ -79,7 +79,8 @@ def _refuse_conflicts(sheet: Sheet, rows: pl.DataFrame, verifier: Verifier) -> N
         variants.filter(pl.col("slot").is_duplicated()).select("index", "slot", "answer").iter_rows()
     ):
         j, other = first.setdefault(slot, (i, answer or ""))
-        if verifier.normalise(other) != verifier.normalise(answer or ""):
+        verdict = verifier.check(tables.prompts_of(rows[j]), [answer or ""]) if other and answer else []
+        if verifier.normalise(other) != verifier.normalise(answer or "") or "wrong" in verdict:
             fault = f"this prompt has the answer {answer!r:.80} here and {other!r:.80} at {sheet.cells.place(j)}."
             sheet.refuse([i], f"{fault} Correct or remove one.")
 
