@@ -8,13 +8,12 @@ from autotune.storage.run import Run
 from autotune.tasks.panels import panel_of
 from benchmarks.common import Settings, automaton, in_parallel, options, run, show
 
-EPSILON, SEEDS, FRESH = 0.1, range(40), range(10**8, 10**8 + 4000)
+SEEDS, FRESH = range(40), range(10**8, 10**8 + 4000)
+SMALL = {"states": 6, "symbols": 12, "length": 8, "prompts": 10_000}  # Algorithm 3 takes up to 40 rollouts a judge
 ALGORITHMS = {
-    "1": lambda seed: automaton("autotune", EPSILON, seed),
-    "3": lambda seed: automaton(
-        "autotune-stochastic", EPSILON, seed, states=6, symbols=12, length=8, slip=0.002, prompts=18_000
-    ),
-    "5": lambda seed: automaton("autotune", EPSILON, seed, coverage=64),
+    "1": lambda seed: automaton("autotune", 0.1, seed),
+    "3": lambda seed: automaton("autotune-stochastic", 0.2, seed, slip=0.002, **SMALL),
+    "5": lambda seed: automaton("autotune", 0.1, seed, coverage=64),
 }
 
 
@@ -31,11 +30,11 @@ def failing_share(config: Settings) -> float:
 def main() -> None:
     arguments, rows = options(ALGORITHMS), []
     for name in arguments.only:
-        shares = np.array(in_parallel(failing_share, list(map(ALGORITHMS[name], SEEDS)), arguments.jobs))
-        rows.append(
-            (name, f"{(shares <= EPSILON).sum()} of {len(shares)}", f"{np.median(shares):.1%}", f"{shares.max():.1%}")
-        )
-    show(f"epsilon = {EPSILON}, delta = 0.05", ["Algorithm", "seeds within ε", "median", "worst"], rows)
+        configs = list(map(ALGORITHMS[name], SEEDS))
+        shares, epsilon = np.array(in_parallel(failing_share, configs, arguments.jobs)), configs[0]["epsilon"]
+        kept = f"{(shares <= epsilon).sum()} of {len(shares)}"
+        rows.append((name, epsilon, kept, f"{np.median(shares):.1%}", f"{shares.max():.1%}"))
+    show("delta = 0.05", ["Algorithm", "ε", "seeds within ε", "median", "worst"], rows)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ import numpy as np
 from autotune.cli import plots
 from benchmarks.common import IMAGES, automaton, in_parallel, median, options, run, show, spread
 
-WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.4, 0.3, 0.2)
+WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.3, 0.2)
 # A boosted run screens about k^2/epsilon times a constant, which takes hours at the tightest targets.
 TEACHER = {"uniform": WIDE, "counterexample": WIDE, "autotune": NARROW, "autotune-stochastic": LOOSE}
 RL = {"uniform": NARROW, "counterexample": (*NARROW, 0.001), "autotune": NARROW, "autotune-stochastic": LOOSE}
-COVERED = {"uniform": 0.1, "counterexample": 0.1, "autotune": 0.1, "autotune-stochastic": 0.4}
+COVERED = {"uniform": 0.1, "counterexample": 0.1, "autotune": 0.1, "autotune-stochastic": 0.3}
 
 SWEEPS = {  # the axis, the costs, and for each point: its method, its x, and the run's epsilon and coverage
     "reference": ("1/ε", ["n_comp", "n_reference"], [(m, 1 / e, e, 64) for m, own in RL.items() for e in own]),
