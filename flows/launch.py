@@ -1,5 +1,6 @@
 """Start a run, or go on with one."""
 
+import gc
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,7 @@ def resume(
 def launch(
     run: Run, config: Config, services: Services | None, watcher: Watcher | None, read_prompts: bool = True
 ) -> Result:
-    with _held(run), _terminable():
+    with _held(run), _terminable(), _seldom_collecting():
         prepared = prepare(run, config, read_prompts, services.start if services else lambda: None)
         if prepared.has_work(run):
             with mapper_for(config.workers) as mapper:
@@ -104,3 +105,14 @@ def _terminable() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A shard makes many short-lived objects, and each full collection would walk all of Prefect's and torch's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -1,5 +1,6 @@
 """The MLflow mirror runs in a process of its own, so that neither its start-up nor an outage can stall a run."""
 
+import gc
 import json
 import os
 import queue
@@ -55,7 +56,8 @@ def main() -> None:
         news.put(None)
 
     threading.Thread(target=listen, daemon=True).start()
-    os.nice(5)
+    os.nice(15)
+    gc.set_threshold(100_000)
     mirror, runs = Mirror(), dict[str, Run]()
     due, statuses = dict[str, str](), dict[str, str]()
     with suppress(Exception):

@@ -8,9 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import httpx2
 import openai
 
 from autotune import config
@@ -20,6 +21,7 @@ from autotune.sources.wire import Order, Refusal, retry_after
 BACKOFF = (0.5, 1, 2, 4, 8, 16, 32, 60, 60)  # seconds; together they outlast a limit by the minute
 LONGEST_WAIT = 3600.0
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout")
+_trust = cache(httpx2.create_ssl_context)  # loading the certificates takes longer than many requests
 
 
 class Pace:
@@ -66,18 +68,26 @@ class Sender:
             loop.close()
 
     async def _main(self) -> None:
-        settings = self.wire.settings
-        options = {"api_key": self.wire.api_key or "none", "base_url": self.wire.url, "timeout": settings.timeout}
-        async with openai.AsyncOpenAI(max_retries=0, **options) as self.client:  # type: ignore[arg-type]
-            try:
-                async with asyncio.TaskGroup() as workers:
-                    for _ in range(min(settings.concurrency, len(self.queue))):
-                        workers.create_task(self._work())
-            finally:
-                self._flush()
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(self.wire.settings.concurrency, len(self.queue))):
+                    workers.create_task(self._connect_and_work())
+        finally:
+            self._flush()
         self.purchase.weigh(self.unclear)
 
-    async def _work(self) -> None:
+    async def _connect_and_work(self) -> None:
+        """Each worker has its own connection: a shared pool looks through all of its own for every request."""
+        async with openai.AsyncOpenAI(
+            api_key=self.wire.api_key or "none",
+            base_url=self.wire.url,
+            timeout=self.wire.settings.timeout,
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(verify=_trust()),
+        ) as client:
+            await self._work(client)
+
+    async def _work(self, client: openai.AsyncOpenAI) -> None:
         while self.queue and not self._over.is_set():
             order = self.queue.popleft()
             if not self.ledger.claim(order.key):  # another run is buying it: its reply will be in the store
@@ -85,16 +95,16 @@ class Sender:
                 await self._sleep(0.05)
                 continue
             if not self.purchase.look_up(order.key):
-                await self._buy(order)
+                await self._buy(client, order)
             self._write(lambda: None).add_done_callback(lambda _, key=order.key: self.ledger.unclaim(key))  # type: ignore[misc]
 
-    async def _buy(self, order: Order) -> None:
+    async def _buy(self, client: openai.AsyncOpenAI, order: Order) -> None:
         served_before, refusal = self.n_served, None
         for pause in (*BACKOFF, 0):
             await self._sleep(self.pace.wait(order))
             if (charge := await self._reserve(order)) is None:
                 return
-            refusal, asked_wait = await self._send(order, charge)
+            refusal, asked_wait = await self._send(client, order, charge)
             if refusal is None or refusal.kind != "later" or asked_wait > LONGEST_WAIT:
                 break
             self.pace.paused_until = max(self.pace.paused_until, time.monotonic() + asked_wait)
@@ -128,10 +138,10 @@ class Sender:
                 return charge
             await landed.wait()
 
-    async def _send(self, order: Order, charge: int) -> tuple[Refusal | None, float]:
+    async def _send(self, client: openai.AsyncOpenAI, order: Order, charge: int) -> tuple[Refusal | None, float]:
         try:
             async with asyncio.timeout(self.wire.settings.timeout + 1):  # the client's own restarts at each byte
-                text = await self.client.post("/chat/completions", cast_to=str, content=json.dumps(order.body).encode())
+                text = await client.post("/chat/completions", cast_to=str, content=json.dumps(order.body).encode())
             reply, has_usage = self.wire.read(order, text)
             self.n_served += reply.finish != "failed"
         except openai.APIStatusError as error:

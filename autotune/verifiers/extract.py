@@ -49,7 +49,8 @@ _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 def extract(reply: str) -> str | None:
     """The last answer stated outside `<think>`. A reply of a few words and nothing else is its own answer."""
     label, _, last = reply[reply.rfind("\n") + 1 :].partition(": ")
-    if label == "Answer" and last.isalnum() and len(last) <= MAX_ANSWER and "<think>" not in reply:
+    is_plain = (label == "Answer" and last.isalnum()) or (label == "A" and last.isdigit())
+    if is_plain and len(last) <= MAX_ANSWER and "<think>" not in reply:
         return last  # what trained students write, found without a scan
     if (answer := stated(reply)) is not None:
         return answer
@@ -92,7 +93,7 @@ def _is_firm(text: str, marker: re.Match[str]) -> bool:
 
 def tidy(answer: str) -> str:
     """Strip the Markdown and LaTeX around an answer, and its final full stop."""
-    for _ in range(8):
+    for _ in range(0 if answer.isalnum() else 8):
         before = answer = answer.strip()
         if not answer.endswith(".."):
             answer = answer.removesuffix(".").removesuffix("。") or answer

@@ -75,6 +75,8 @@ def quantity(answer: str) -> Quantity | None:
     """One number, read exactly, with an optional unit. Ranges, hedges and expressions are not numbers."""
     if len(answer) > 1000 or re.search(r"\d ?[MB]\.?$", answer):  # millions, and not metres
         return None
+    if answer.isdecimal():
+        return Quantity(Fraction(int(answer)), False, "", "")
     text = plain(answer).replace("{,}", ",").replace(r"\%", "%").replace("\\ ", " ")
     text = re.sub(r"\\(?:text|mathrm)\{([^{}]*)\}", r" \1", text)
     text = re.sub(r"\\[dt]?frac(\d)(\d)", r" \1/\2", re.sub(r"\^\{?\\circ\}?", "°", text))
