@@ -38,17 +38,18 @@ def prepare(
     old = history.configured if history.records else None
     identities = identify(config, history.config, json.loads(old.identities)) if old else identify(config, None, {})
     changed = changed_keys(history, config, identities) if old else ()
-    parts = run.parts if old and not changed else Parts(config, identities, run.model)
+    is_same = old is not None and not changed and identities == json.loads(old.identities)
+    parts = run.parts if is_same else Parts(config, identities, run.model)
     last = run.editions[-1] if run.editions else None
     reading = read_edition(parts, last) if read_prompts or config.problem or not last else None
-    if old and history.stop and not changed and not reading:
+    if is_same and history.stop and not reading:
         return Prepared(parts, None, None)
     source = parts.source
-    if changed or not old:
+    if not is_same:
         source.generator.probe()
     meanwhile()
     student, versions = parts.student, json.dumps(current_versions())
-    if old and not changed and versions == old.versions:
+    if old and is_same and versions == old.versions:
         return Prepared(parts, None, reading)
     run_id = old.run_id if old else uuid.uuid4().hex
     sizes = (old.first_quota, old.shard_size) if old else (student.first_quota, student.shard_size)

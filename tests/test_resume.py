@@ -192,3 +192,13 @@ def test_dask_gives_the_same_run_also_when_a_worker_is_killed(monkeypatch):
     monkeypatch.setattr(cluster, "_map", sabotage)
     assert substance(run(BOOSTED, "workers.count=2").path) == substance(run(BOOSTED, "name=alone").path)
     assert killed
+
+
+def test_a_mended_teacher_function_is_recorded_as_the_runs(prompts, monkeypatch):
+    config = toy.config(prompts, teacher={"kind": "python", "function": "toy:teacher"})
+    with monkeypatch.context() as patch, pytest.raises(autotune.AutoTuneError, match="TypeError"):
+        patch.setattr(toy, "teacher", toy.number_of)
+        run(config)
+    result, bought = run(config), len(toy.calls)
+    assert result.certified and run(config).n_cot == run(config, "name=other").n_cot == len(toy.calls) == bought
+    assert autotune.audit("toy").failures == []
