@@ -71,12 +71,21 @@ def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, 
     )
 
 
-def test_attention_by_products_is_the_same_attention(monkeypatch):
-    network = network_of("llama", num_key_value_heads=2, intermediate_size=64)
-    fused = network.generate(PROMPTS, np.full(5, 30), [2], None)
+@pytest.mark.parametrize("by_products", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_any_sharing_and_any_lengths_give_the_plain_result(seed, by_products, monkeypatch):
     for module in ("tree", "decoding"):
-        monkeypatch.setattr(f"autotune.students.{module}.prefers_products", lambda query: True)
-    assert network.generate(PROMPTS, np.full(5, 30), [2], None) == fused
+        monkeypatch.setattr(f"autotune.students.{module}.prefers_products", lambda query: by_products)
+    network, rng = network_of("llama", num_key_value_heads=2, intermediate_size=64), np.random.default_rng(seed)
+    network.block_tokens, plain = 60, Network(network.module, fast=False)
+    trunk = [9] * (seed % 3 * 2)
+    prompts = [trunk + rng.integers(3, 5, rng.geometric(0.15)).tolist() for _ in range(14)]
+    prompts, limits = [*prompts, *prompts[:2]], rng.integers(1, 40, 16)
+    assert network.generate(prompts, limits, [2], None) == plain.generate(prompts, limits, [2], None)
+    pairs = sorted((prompt, rng.integers(3, 5, rng.geometric(0.3)).tolist()) for prompt in prompts)
+    with network.attention_for(pairs):
+        found = network.log_probs(pairs)
+    torch.testing.assert_close(found, plain.log_probs(pairs), atol=1e-4, rtol=1e-4)
 
 
 def test_samples_follow_the_model_and_their_seeds():

@@ -1,6 +1,7 @@
 """Batched decoding. One loop drives either of two decoders: the fast one, or stock transformers."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,80 +14,67 @@ from autotune import draws
 from autotune.students.tree import (
     Tokens,
     Tree,
+    aligned,
+    along,
     attend_by_products,
     by_tokens,
     logits_at,
     prefers_products,
     tree_attention,
 )
-from autotune.types import Ints, Seeds
-
-_HEADROOM = 16  # tokens by which the cache grows: most replies end long before the limit
+from autotune.types import Bools, Ints, Seeds
 
 
 class Decoder(Protocol):
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
         """Read the prompts; give the first logits of each row."""
 
-    def step(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        """Go on with `rows` alone, in that order, each extended by its token."""
+    def keep(self, going: Bools) -> Ints:
+        """Drop the rows that are not going on; give the others, in their new order."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Extend each row by its token."""
 
 
-class _Prefill(Tree):
-    """A run of distinct prompts that leaves its keys and values in the rows that begin with them."""
+class _Block:
+    """Rows of like length. They are read together and have a cache of their own, so that little of it is padding."""
 
-    def __init__(self, prompts: Sequence[Tokens], decoder: "FastDecoder", first_row: int, owners: Tensor) -> None:
-        super().__init__(prompts, owners.device)
-        self.decoder, self.rows, self.owners = decoder, slice(first_row, first_row + len(owners)), owners
-
-    def saw(self, layer: torch.nn.Module, key: Tensor, value: Tensor) -> None:
-        lengths = self.decoder.lengths
-        if layer not in self.decoder.cache:
-            room = int(lengths.max()) + _HEADROOM
-            self.decoder.cache[layer] = [s.new_zeros(len(lengths), s.shape[1], room, s.shape[3]) for s in (key, value)]
-        for kept, state in zip(self.decoder.cache[layer], (key, value), strict=True):
-            kept[self.rows, :, : state.shape[2]] = state if len(state) == len(self.owners) else state[self.owners]
-
-
-class FastDecoder:
-    """Reads each shared prefix once, writes its cache in place, and spends nothing on finished rows."""
-
-    def __init__(self, network: Any, chunk_tokens: int) -> None:
-        self.network, self.chunk_tokens = network, chunk_tokens
+    def __init__(self, prompts: Sequence[Tokens], device: torch.device) -> None:
+        distinct = {prompt: i for i, prompt in enumerate(sorted(set(map(tuple, prompts))))}
+        self.tree = Tree(list(map(list, distinct)), device)
+        self.owners = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
+        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
         self.cache: dict[torch.nn.Module, list[Tensor]] = {}
 
-    def start(self, prompts: Sequence[Tokens]) -> Tensor:
-        device = self.network.device
-        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        firsts = [i for i in range(len(prompts)) if i == 0 or prompts[i] != prompts[i - 1]]
-        copies = torch.tensor(np.diff([*firsts, len(prompts)]), device=device)
-        logits = []
-        for chunk in by_tokens([len(prompts[i]) for i in firsts], self.chunk_tokens):
-            owners = torch.repeat_interleave(copies[chunk])
-            tree = _Prefill([prompts[i] for i in firsts[chunk]], self, firsts[chunk.start], owners)
-            ends = tree.paths.gather(1, self.lengths[firsts[chunk], None] - 1)[:, 0]
-            with tree_attention(self.network):
-                logits.append(logits_at(self.network, tree, tree.tokens, tree.positions, ends)[owners])
-        return torch.cat(logits)
-
-    def step(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        self.index = torch.arange(len(rows), device=rows.device)
-        moved = self.index[rows != self.index]
-        self.lengths = self.lengths[rows]
-        width = int(self.lengths.max()) + 1
-        for states in self.cache.values():
-            for i, kept in enumerate(states):
-                if len(moved):
-                    kept[moved] = kept[rows[moved]]
-                if kept.shape[2] < width:
-                    states[i] = pad(kept[: len(rows)], (0, 0, 0, max(_HEADROOM, width // 4)))
-        self.width, self.biases = width, dict[int, Tensor]()
-        with tree_attention(self.network):
-            logits = logits_at(self.network, self, tokens, self.lengths)
-        self.lengths = self.lengths + 1
-        return logits
+    def read(self, network: Any) -> Tensor:
+        tree = self.tree
+        self.paths = pad(tree.paths[self.owners, : tree.width], (0, _room(tree.width) - tree.width))
+        ends, owners = self.paths.gather(1, self.lengths[:, None] - 1)[:, 0].unique(return_inverse=True)
+        return logits_at(network, self, tree.tokens, tree.positions, ends)[owners]
 
     def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        self.cache[layer] = [along(self.paths, key), along(self.paths, value)]
+        return self.tree.attend(layer, query, key, value, scale)
+
+    def keep(self, going: Bools) -> Ints:
+        """The last rows fill the places of finished ones, so that little of the cache moves."""
+        rows = np.arange(going.sum())
+        gaps = np.flatnonzero(~going[: len(rows)])
+        rows[gaps] = np.flatnonzero(going[len(rows) :]) + len(rows)
+        self.lengths = self.lengths[rows]
+        self.index = torch.arange(len(rows), device=self.lengths.device)
+        self.width, self.biases = int(self.lengths.max()) + 1 if len(rows) else 0, dict[int, Tensor]()
+        targets, sources = self.index[gaps], torch.from_numpy(rows[gaps]).to(self.index.device)
+        for states in self.cache.values():
+            for i, kept in enumerate(states):
+                if len(gaps):
+                    kept[targets] = kept[sources]
+                if kept.shape[2] < self.width:
+                    states[i] = pad(kept[: len(rows)], (0, 0, 0, _room(self.width) - kept.shape[2]))
+        return rows
+
+    def extend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Attention for one new token on each row."""
         by_products = prefers_products(query)  # which would copy a slice of the cache, so they read all of it
         keys, values = (kept[: len(query), :, : None if by_products else self.width] for kept in self.cache[layer])
         keys[self.index, :, self.lengths] = key
@@ -99,6 +87,43 @@ class FastDecoder:
         if by_products:
             return attend_by_products(grouped, keys, values, self.biases[heads].flatten(0, 1), scale).flatten(1, 2)
         return sdpa(grouped, keys, values, attn_mask=self.biases[heads], scale=scale).flatten(1, 2)
+
+
+def _room(width: int) -> int:
+    """The cache grows in small steps: most replies end long before the limit."""
+    return aligned(width + max(8, width // 8))
+
+
+class FastDecoder:
+    """Reads each shared prefix once, writes its cache in place, and spends nothing on finished rows."""
+
+    def __init__(self, network: Any, block_tokens: int) -> None:
+        self.network, self.block_tokens = network, block_tokens
+
+    def start(self, prompts: Sequence[Tokens]) -> Tensor:
+        firsts = [i for i in range(len(prompts)) if i == 0 or prompts[i] != prompts[i - 1]]
+        cuts = [firsts[run.start] for run in by_tokens([len(prompts[i]) for i in firsts], self.block_tokens)]
+        self.blocks = [_Block(prompts[a:b], self.network.device) for a, b in pairwise([*cuts, len(prompts)])]
+        with tree_attention(self.network):
+            return torch.cat([block.read(self.network) for block in self.blocks])
+
+    def keep(self, going: Bools) -> Ints:
+        cuts = pairwise(np.cumsum([0, *(len(block.lengths) for block in self.blocks)]))
+        rows = [a + block.keep(going[a:b]) for block, (a, b) in zip(self.blocks, cuts, strict=True)]
+        self.blocks = [block for block in self.blocks if len(block.lengths)]
+        return np.concatenate(rows)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        with tree_attention(self.network):
+            logits = logits_at(self.network, self, tokens, torch.cat([block.lengths for block in self.blocks]))
+        for block in self.blocks:
+            block.lengths = block.lengths + 1
+        return logits
+
+    def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        sizes = [len(block.lengths) for block in self.blocks]
+        parts = zip(self.blocks, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+        return torch.cat([block.extend(layer, q, k, v, scale) for block, q, k, v in parts])
 
 
 class StockDecoder:
@@ -114,8 +139,11 @@ class StockDecoder:
         self.cache: Any = None
         return self._forward(torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device))
 
-    def step(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        self.rows = self.rows[rows]  # finished rows stay in the batch: not every kind of cache can drop them
+    def keep(self, going: Bools) -> Ints:
+        self.rows = self.rows[going]  # finished rows stay in the batch: not every kind of cache can drop them
+        return np.flatnonzero(going)
+
+    def step(self, tokens: Tensor) -> Tensor:
         column = tokens.new_zeros(len(self.mask), 1)
         column[self.rows, 0] = tokens
         self.mask = pad(self.mask, (0, 1), value=1)
@@ -133,7 +161,7 @@ class StockDecoder:
             cache=self.cache,
         )
         self.cache = output.cache
-        return output.logits[:, -1].float()
+        return output.logits[:, -1]
 
 
 class Decoded(NamedTuple):
@@ -155,7 +183,7 @@ def decode(
         if seeds is None:
             tokens = logits.max(1).indices
         else:
-            tokens, log_prob = _draw(logits / temperature, draws.mix(seeds[live], t))
+            tokens, log_prob = _draw(logits.float() / temperature, draws.mix(seeds[live], t))
             log_probs[live] += log_prob.cpu().numpy()
         written[live, t] = tokens.cpu().numpy()
         ended[live] = np.isin(written[live, t], stops)
@@ -163,11 +191,8 @@ def decode(
         going = ~ended[live] & (t + 1 < limits[live])
         if not going.any():
             break
-        # The last rows fill the places of finished ones, so that little of the cache moves.
-        rows = np.arange(going.sum())
-        rows[~going[: len(rows)]] = np.flatnonzero(going[len(rows) :]) + len(rows)
-        live, kept = live[rows], torch.from_numpy(rows).to(tokens.device)
-        logits = decoder.step(tokens[kept], kept)
+        rows = decoder.keep(going)
+        live, logits = live[rows], decoder.step(tokens[rows])
     return [Decoded(written[i, : lengths[i]].tolist(), bool(ended[i]), log_probs[i]) for i in range(len(prompts))]
 
 

@@ -43,7 +43,7 @@ class HuggingFaceStudent(NeuralStudent):
         self.server, self.name = settings.server, settings.model
         self.shard_size = 2048 if module.device.type == "cuda" or self.server else 256
         # Adapters are merged for speed. Subtracting one again would leave rounding behind, so keep the originals.
-        self._base = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
+        self._base = {parameter: parameter.data.cpu() for parameter in module.parameters()}
 
     def load(self, folder: Path | None) -> LanguageModel:
         if not self.server:
@@ -53,9 +53,14 @@ class HuggingFaceStudent(NeuralStudent):
         return replace(super().load(folder), generate=Served(self.server, self.name, folder).generate)
 
     def _put_on(self, folder: Path | None) -> None:
-        self.network.module.load_state_dict(self._base)
+        for parameter, original in self._base.items():
+            parameter.data = original.to(parameter.device)
         if folder:
-            peft.PeftModel.from_pretrained(self.network.module, folder).merge_and_unload()
+            adapted = peft.PeftModel.from_pretrained(self.network.module, folder)
+            for name, parameter in adapted.named_parameters():
+                if ".base_layer." in name:  # merging writes into these
+                    parameter.data = parameter.data.clone()
+            adapted.merge_and_unload()
 
     @contextmanager
     def _trainable(self, lesson: Lesson, folder: Path) -> Iterator[None]:

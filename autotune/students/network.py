@@ -12,11 +12,12 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from autotune.errors import InputError
-from autotune.students.decoding import Decoded, FastDecoder, StockDecoder, decode
-from autotune.students.tree import Tokens, Tree, by_tokens, logits_at, tree_attention
+from autotune.students.decoding import Decoded, Decoder, FastDecoder, StockDecoder, decode
+from autotune.students.tree import Tokens, Tree, by_tokens, is_cpu_bfloat16, logits_at, tree_attention
 from autotune.types import Ints, Seeds
 
 Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
+SMALL = 1e9  # parameters, up to which a second copy of the weights is spent on speed
 
 
 def pick_device(name: str) -> torch.device:
@@ -47,8 +48,10 @@ class Network:
         memory = torch.cuda.get_device_properties(module.device).total_memory // 4 if on_gpu else 3 << 30
         self.cache_tokens = memory // (2 * config.num_hidden_layers * key_width * module.dtype.itemsize)
         self.chunk_tokens = 8192 if on_gpu else max(1024, (1 << 20) // config.hidden_size)
+        self.block_tokens = self.cache_tokens // 8 if on_gpu else self.chunk_tokens  # of prompts that are read at once
         # A processor's matrix products gain nothing from more rows, and each batch is padded to its longest.
         self.most_rows = 4096 if on_gpu or config.hidden_size < 256 else 96
+        self.packed: dict[torch.nn.Linear, Tensor] = {}  # whoever changes the weights clears this
         windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
         self.fast_length = min(filter(None, windows), default=np.inf) if fast and self._fast_path_agrees() else 0
 
@@ -62,10 +65,11 @@ class Network:
         sizes = [len(prompts[i]) + limits[i] for i in order]
         for batch in by_tokens([max(size, self.cache_tokens // self.most_rows) for size in sizes], self.cache_tokens):
             fast = max(sizes[batch]) <= self.fast_length
-            decoder = FastDecoder(self.module, self.chunk_tokens) if fast else StockDecoder(self.module)
-            rows = sorted(order[batch], key=prompts.__getitem__)
+            decoder = FastDecoder(self.module, self.block_tokens) if fast else StockDecoder(self.module)
+            rows = order[batch]
             own_seeds = None if seeds is None else seeds[rows]
-            decoded = decode(decoder, [prompts[i] for i in rows], limits[rows], stops, own_seeds, temperature)
+            with self._packed_layers():
+                decoded = decode(decoder, [prompts[i] for i in rows], limits[rows], stops, own_seeds, temperature)
             for i, result in zip(rows, decoded, strict=True):
                 results[i] = result
         return results
@@ -86,36 +90,62 @@ class Network:
             logits = logits_at(self.module, tree, tree.tokens, tree.positions, tree.paths[owners, places])
         else:
             padded = pad_sequence([torch.tensor(sequence, device=device) for sequence in sequences], batch_first=True)
-            logits = self.module(input_ids=padded, use_cache=False).logits[owners, places].float()
+            logits = self.module(input_ids=padded, use_cache=False).logits[owners, places]
         labels = torch.tensor([token for _, target in pairs for token in target], device=device)
-        losses = cross_entropy(logits, labels, reduction="none")
+        losses = cross_entropy(logits.float(), labels, reduction="none")
         return -losses.new_zeros(len(pairs)).index_add(0, owners, losses)
+
+    @contextmanager
+    def _packed_layers(self) -> Iterator[None]:
+        """oneDNN rearranges a bfloat16 weight for every product, unless it is given a rearranged copy."""
+        module = self.module
+        if not self.packed and is_cpu_bfloat16(module) and module.num_parameters() <= SMALL:
+            layers = (layer for layer in module.modules() if type(layer) is torch.nn.Linear)
+            self.packed = {layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight, 96) for layer in layers}
+        for layer, weight in self.packed.items():
+            vars(layer)["forward"] = partial(_packed_forward, weight, layer.bias)
+        try:
+            yield
+        finally:
+            for layer in self.packed:
+                del layer.forward
 
     @torch.no_grad()
     def _fast_path_agrees(self) -> bool:
         """Try both paths on a few tokens. State-space layers, ALiBi and attention sinks fail here."""
         prompts, device = [[5, 9, 3, 7, 11], [5, 9, 8], [6, 4, 10, 3]], self.module.device
-        tokens, rows = torch.tensor([12, 13], device=device), torch.tensor([2, 1], device=device)
-        stock, fast = StockDecoder(self.module), FastDecoder(self.module, self.chunk_tokens)
+        stock, fast = StockDecoder(self.module), FastDecoder(self.module, self.block_tokens)
+
+        def logits(decoder: Decoder) -> Tensor:
+            first, rows = decoder.start(prompts), decoder.keep(np.array([False, True, True]))
+            return torch.cat([first, decoder.step(torch.tensor(11 + rows, device=device))[rows.argsort()]])
+
         try:
             with _in_float32(self.module):
-                expected, found = (torch.cat([d.start(prompts), d.step(tokens, rows)]) for d in (stock, fast))
+                expected, found = logits(stock), logits(fast)
         except Exception:  # an architecture that does not pass the layout on can fail in any way
             return False
-        return bool(fast.cache) and bool(((found - expected).abs().mean(1) <= 1e-3 * expected.std(1)).all())
+        return bool(fast.blocks[0].cache) and bool(((found - expected).abs().mean(1) <= 1e-3 * expected.std(1)).all())
+
+
+def _packed_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 @contextmanager
 def _in_float32(module: Any) -> Iterator[None]:
-    """bfloat16's rounding would hide a wrong path. Layers are widened one at a time, to spare memory."""
-    dtypes = {parameter: parameter.dtype for parameter in module.parameters()}
+    """bfloat16's rounding would hide a wrong path. A large model is widened a layer at a time, to spare memory."""
+    originals = {parameter: parameter.data for parameter in module.parameters()}
+    is_large = module.num_parameters() > SMALL
 
     def cast(wide: bool, layer: torch.nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=False):
-            parameter.data = parameter.data.to(torch.float32 if wide else dtypes[parameter])
+        for parameter in layer.parameters(recurse=layer is module and not wide):
+            parameter.data = parameter.data.float() if wide else originals[parameter]
 
-    with ExitStack() as hooks:
+    with ExitStack() as undo:
+        undo.callback(cast, False, module)
         for layer in module.modules():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(cast, True)))
-            hooks.enter_context(layer.register_forward_hook(partial(cast, False), always_call=True))
+            undo.enter_context(layer.register_forward_pre_hook(partial(cast, True)))
+            if is_large:
+                undo.enter_context(layer.register_forward_hook(partial(cast, False)))
         yield

@@ -49,7 +49,7 @@ class NeuralStudent(ABC):
                 f"{self.context_length} tokens. Raise student.context_length or choose another model, "
                 "under a new run name: the traces are kept."
             )
-        self._wearing = None
+        self._take_off()
         module = self.network.module
         with self._trainable(lesson, folder):
             if self.settings.gradient_checkpointing:
@@ -75,10 +75,14 @@ class NeuralStudent(ABC):
 
     def _network_of(self, folder: Path | None) -> Network:
         if self._wearing != (folder,):
-            self._wearing = None
+            self._take_off()
             self._put_on(folder)
             self._wearing = (folder,)
         return self.network
+
+    def _take_off(self) -> None:
+        self._wearing = None
+        self.network.packed.clear()
 
     def _encode(self, lesson: Lesson) -> list[Encoded]:
         prompts = self.codec.prompts([example.input for example in lesson.examples])
