@@ -27,6 +27,7 @@ class Configured:
     versions: str  # JSON: of this package and those it computes with
     first_quota: int  # the student's
     shard_size: int
+    retries: int = 0
 
     @property
     def raised(self) -> set[str]:
@@ -72,6 +73,7 @@ class Plan:
     seats: tuple[int, ...] = ()  # the models that vote with the round's
     bar: float | None = None  # validation may stop once the error is clearly above this,
     min_wrong: int = 0  # and this many prompts have failed
+    retries: int = 0  # samples of the last judge on each accepted prompt, before the source is asked
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,10 @@ class Sampled:
     n_selected: int
     aborted: bool  # equation 12: the prompts ran out before the quota was met
     cursor: int  # the position after the last prompt used
+    n_solved: int = 0  # accepted, and not selected, because a retry was right
+    n_student: int = 0
+    n_verifier: int = 0
+    n_cut_off: int = 0
 
 
 @dataclass(frozen=True)
@@ -180,7 +186,7 @@ class Round:
     queried: Queried
     trained: Trained
     measured: Measured
-    n_traces: int  # prompts with a trace, up to and including this round
+    n_traces: int  # prompts with a trace, the source's or the student's own, up to and including this round
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -224,7 +230,7 @@ class History:
                 self.edition, self.stop, self.changed_at = record, None, len(self.rounds)
             case Measured():
                 steps: list = [self.open_round.pop(kind) for kind in (Plan, Ranked, Sampled, Queried, Trained)]
-                n_traces = (self.rounds[-1].n_traces if self.rounds else 0) + steps[3].n_kept
+                n_traces = (self.rounds[-1].n_traces if self.rounds else 0) + steps[2].n_solved + steps[3].n_kept
                 self.rounds.append(Round(*steps, measured=record, n_traces=n_traces))  # type: ignore[misc]
             case Look():
                 self.open_look = record
@@ -241,6 +247,10 @@ class History:
     def current(self) -> list[Round]:
         """The rounds on today's prompts."""
         return [round for round in self.rounds if round.plan.edition == self.edition.number]
+
+    @property
+    def is_querying(self) -> bool:
+        return Sampled in self.open_round and Queried not in self.open_round
 
     def total(self, count: str) -> float:
         return sum(getattr(record, count, 0) for record in self.records)

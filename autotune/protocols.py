@@ -42,6 +42,9 @@ class Student(Protocol):
     first_quota: int
     """The fewest traces that are worth a training run."""
 
+    retries: int
+    """Samples on each failure, before a teacher is paid for it. 0 if it could not unlearn a lucky guess."""
+
     def load(self, folder: Path | None) -> Model:
         """The model in `folder`, or the untrained one. Cheap when it was loaded before."""
 

@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import autotune
-from autotune.storage.result import Result
+from autotune.history import Stop
+from autotune.storage.journal import Journal
+from autotune.storage.result import Result, result_of
+from autotune.storage.run import Run, runs_folder
 
 ROOT = Path(__file__).parents[1]
 WORK = ROOT / ".benchmarks"
@@ -50,6 +53,11 @@ def automaton(method: str, epsilon: float, seed: int, coverage: int = 0, **probl
     }
 
 
+def addition(method: str, epsilon: float, seed: int) -> Settings:
+    problem = {"problem": {"name": "addition"}, "student": {"kind": "transformer"}}
+    return {"name": f"addition-{method}-{seed}", "method": method, "epsilon": epsilon, "seed": seed, **problem}
+
+
 def babi(data: Path, name: str, **changes: Any) -> Settings:
     student = {"kind": "huggingface", "model": SMOL, "max_new_tokens": 48}
     prompts = {"path": str(data / "babi" / "train.parquet")}
@@ -58,6 +66,24 @@ def babi(data: Path, name: str, **changes: Any) -> Settings:
 
 def run(config: Settings) -> Result:
     return autotune.run(config, track=False)
+
+
+def tighten(config: Settings, epsilons: Sequence[float]) -> list[Result]:
+    """One run that goes on to each epsilon in turn, and its result as it stood at each. Costs count from its start."""
+    folder = runs_folder() / config["name"]
+    for epsilon in epsilons[len(stops(folder)) :]:
+        run(config | {"epsilon": epsilon})
+    return stops(folder)[: len(epsilons)]
+
+
+def stops(folder: Path) -> list[Result]:
+    replayed, results = Run(folder), {}
+    for step in Journal(folder).read_on():
+        replayed.journal.steps.append(step)
+        replayed.absorb(step)
+        if isinstance(step.record, Stop):
+            results[replayed.config.epsilon] = result_of(replayed)
+    return list(results.values())
 
 
 def in_parallel(work: Callable[[Settings], Any], configs: Sequence[Settings], jobs: int) -> list[Any]:

@@ -58,6 +58,7 @@ def render(run: Run) -> str:
         outcomes=outcomes.sort("n_replies", "outcome", descending=True).collect().to_dicts(),
         samples={
             "Bought traces": _spread(traces.filter(pl.col("outcome") == "kept")),
+            **({"The student's own traces": _own(run)} if result.n_solved else {}),
             "Rejected replies": _spread(traces.filter(pl.col("outcome") != "kept")),
             "Validation prompts that still fail": _failures(run),
         },
@@ -111,6 +112,14 @@ def _spread(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
     rows = traces.gather_every(max(1, -(-total // SAMPLES))).collect().to_dicts()
     return total, [
         row | {"label": f"phase {row['phase']}, {row['outcome']}", "text": row["text"] or row["cause"]} for row in rows
+    ]
+
+
+def _own(run: Run) -> tuple[int, list[dict[str, Any]]]:
+    solved, inputs = list(run.holdings.solved.items()), run.holdings.inputs
+    return len(solved), [
+        {"prompt": pack(inputs[key])[0], "text": trace, "label": "right on a retry"}
+        for key, (trace,) in solved[:: -(-len(solved) // SAMPLES)]
     ]
 
 

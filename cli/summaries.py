@@ -37,6 +37,7 @@ def verdict(result: "Result") -> str:
 def costs(result: "Result") -> list[tuple[str, str]]:
     rows = [
         ("teacher traces", f"{result.n_cot:,}", not result.n_reference),
+        ("the student's own", f"{result.n_solved:,}, from trying failures again", result.n_solved),
         ("traces you owned", f"{result.n_owned:,}", result.n_owned),
         (
             "reference rollouts",

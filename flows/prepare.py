@@ -9,7 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune import draws
+import autotune
+from autotune import draws, flows, storage, tasks
 from autotune.config import Config
 from autotune.files import digest
 from autotune.history import Configured
@@ -52,7 +53,8 @@ def prepare(
     if old and is_same and versions == old.versions:
         return Prepared(parts, None, reading)
     run_id = old.run_id if old else uuid.uuid4().hex
-    sizes = (old.first_quota, old.shard_size) if old else (student.first_quota, student.shard_size)
+    habits = old or student
+    sizes = (habits.first_quota, habits.shard_size, habits.retries)
     return Prepared(
         parts, Configured(config.model_dump_json(), changed, run_id, json.dumps(identities), versions, *sizes), reading
     )
@@ -60,11 +62,10 @@ def prepare(
 
 def current_versions() -> dict[str, str]:
     """`code` is a digest of the method's source, since a version number does not change with every commit."""
-    sources = sorted(Path(draws.__file__).parent.glob("*.py"))
-    sources += sorted(
-        p for name in ("curricula", "sources", "students", "verifiers") for p in (sources[0].parent / name).glob("*.py")
-    )
-    versions = {"python": platform.python_version(), "code": f"{draws.key(*map(digest, sources)):016x}"}
+    folders = {Path(package.__path__[0]) for package in (autotune, flows, storage, tasks)}
+    sources = {path for folder in folders for path in folder.rglob("*.py") if path.parent.name != "cli"}
+    code = draws.key(*sorted(map(digest, sources)))  # the same from a checkout and from a wheel
+    versions = {"python": platform.python_version(), "code": f"{code:016x}"}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

@@ -5,7 +5,6 @@ from pathlib import Path
 from autotune.config import OpenAI
 from autotune.errors import InputError
 from autotune.files import atomic, home
-from autotune.history import Queried, Sampled
 from autotune.storage.run import Run
 from autotune.storage.trace_store import StoreLedger
 
@@ -29,8 +28,7 @@ def open_ledger(run: Run) -> StoreLedger:
 
 def unrecorded_charges(run: Run) -> list[float]:
     """What a query that has not finished has cost so far."""
-    is_open = Sampled in run.history.open_round and Queried not in run.history.open_round
-    return _charges(run, store) if is_open and (store := _store(run)) else []
+    return _charges(run, store) if run.history.is_querying and (store := _store(run)) else []
 
 
 def _marker(run: Run) -> Path:

@@ -9,7 +9,7 @@ from autotune.config import Config, Function
 from autotune.config_file import flatten
 from autotune.curricula import build_curriculum
 from autotune.errors import InputError
-from autotune.history import History, Queried, Sampled
+from autotune.history import History
 
 _HOW_IT_IS_ASKED = "api_key_env usd_per_mtok.* concurrency requests_per_minute tokens_per_minute timeout batch"
 FREE = (
@@ -41,9 +41,7 @@ def changed_keys(history: History, config: Config, identities: Mapping[str, str]
     ]
     was = json.loads(history.configured.identities)
     edited = {part for part in was if was[part] != identities.get(part)}
-    if unused or (
-        isinstance(config.source, Function) and Sampled in history.open_round and Queried not in history.open_round
-    ):
+    if unused or (isinstance(config.source, Function) and history.is_querying):
         edited -= {"teacher", "reference"}  # a function that halted the run has to be mended
     faults = faults or [f"the {part}'s code or weights have changed" for part in sorted(edited)]
     if faults:

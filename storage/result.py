@@ -11,6 +11,7 @@ from autotune.storage.run import Run
 
 COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
 DOLLARS = ("usd", "usd_standalone")
+_MEASURES = ("err_j", "p_j", "ess", "error")
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Result:
     n_uncovered: int
     eta: float | None
     n_too_long: int
+    n_solved: int
     seconds: float
     phases: list[dict[str, Any]]
     n_prompts: int = 0
@@ -64,7 +66,7 @@ def phases_of(history: History) -> list[dict[str, Any]]:
     phases: list[dict[str, Any]] = []
     for record in history.records:
         if isinstance(record, Plan) and record.phase == len(phases):
-            facts = {"phase": record.phase, "err_j": None, "p_j": None, "ess": None, "error": None, "aborted": False}
+            facts = {"phase": record.phase, "aborted": False} | dict.fromkeys((*_MEASURES, "n_solved"))
             phases.append(facts | dict.fromkeys(("n_selected", "n_comp", *COUNTS), 0) | dict.fromkeys(DOLLARS, 0.0))
         if isinstance(record, Ranked | Sampled | Queried | Measured | Scored) and phases:
             for name in ("n_selected", *COUNTS, *DOLLARS):
@@ -72,8 +74,10 @@ def phases_of(history: History) -> list[dict[str, Any]]:
             phases[-1]["n_comp"] = phases[-1]["n_reference"] + phases[-1]["n_student"]
         if isinstance(record, Sampled):
             phases[-1]["aborted"] |= record.aborted
+            if record.n_student:
+                phases[-1]["n_solved"] = record.n_solved
         if isinstance(record, Measured):
-            phases[-1] |= {name: getattr(record, name) for name in ("err_j", "p_j", "ess", "error")}
+            phases[-1] |= {name: getattr(record, name) for name in _MEASURES}
     return phases
 
 
@@ -96,6 +100,7 @@ def result_of(run: Run) -> Result:
         n_comp=totals["n_reference"] + totals["n_student"],
         eta=totals["n_uncovered"] / n_tried if n_tried else None,
         n_too_long=next((r.trained.n_too_long for r in reversed(history.rounds) if r.trained.n_examples), 0),
+        n_solved=int(history.total("n_solved")),
         seconds=sum(step.seconds for step in run.journal.steps),
         phases=phases,
         **totals,

@@ -14,7 +14,19 @@ import polars as pl
 from autotune.config import Config
 from autotune.errors import InputError
 from autotune.files import home
-from autotune.history import UNTRAINED, Configured, Edition, History, Look, Plan, Queried, Record, Scored, Trained
+from autotune.history import (
+    UNTRAINED,
+    Configured,
+    Edition,
+    History,
+    Look,
+    Plan,
+    Queried,
+    Record,
+    Sampled,
+    Scored,
+    Trained,
+)
 from autotune.parts import Parts
 from autotune.problems import Drawn
 from autotune.problems.base import Side
@@ -155,6 +167,10 @@ class Run:
     def _hold(self, step: Step) -> None:
         holdings = self._holdings
         match step.record:
+            case Sampled() as sampled if sampled.n_solved:
+                for key, *packed, trace in step.table("retries", "key", "prompt", "is_chat", "trace").iter_rows():
+                    if trace is not None:
+                        holdings.inputs[key], holdings.solved[key] = tables.unpack(*packed), (trace,)
             case Queried() as queried if queried.n_asked:
                 traces = step.scan("traces").filter(pl.col("outcome").is_in(["kept", "cut_off"])).collect()
                 holdings.add(tables.asked_of(step.table("asked")), (Trace(*row) for row in traces.iter_rows()))

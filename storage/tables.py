@@ -25,6 +25,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     "sides": {"slot": Id, "side": Text},
     "ranks": {"position": Int, "id": Id, "key": Id, "consulted": Int, "rank": Int, **_COSTS},
     "selected": {"position": Int, "id": Id, "key": Id},
+    "retries": {"key": Id, **_INPUT, "trace": Text, **_COSTS},
     "asked": {"id": Id, "key": Id, **_INPUT, "tries": Int, "state": Text, "n_checks": Int},
     "traces": {
         **{"key": Id, "sample": Int, "n_replies": Int, "outcome": Text, "text": Text, "answer": Text, "cause": Text},
@@ -86,9 +87,9 @@ def record_table(record: Record, finished_at: float, seconds: float) -> pl.DataF
 
 
 def record_of(kind: type[Record], row: dict[str, Any]) -> Record:
-    values: list[Any] = [row[field.name] for field in fields(kind)]
-    values = [tuple(value) if isinstance(value, list) else value for value in values]
-    return kind(*values)
+    """A field that the row lacks takes its default."""
+    values: dict[str, Any] = {field.name: row[field.name] for field in fields(kind) if field.name in row}
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
 
 
 def record_schema(kind: type[Record]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from autotune.history import Plan, Ranked, Sampled
 from autotune.ranking import accepted, eta
 from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
+from autotune.tasks.panels import totals
+from autotune.tasks.retry import retry
 
 
 @dataclass
@@ -32,12 +34,20 @@ class Acceptor:
 
 @step(Sampled)
 def sample(job: Job, plan: Plan) -> Done:
-    """Accept each prompt with the probability that its rank has, up to the quota."""
-    return select(job.run, plan)
+    """Accept each prompt with the probability that its rank has, up to the quota. Select those that need the source."""
+    chosen = accept(job.run, plan)
+    return select(plan, chosen, retry(job, plan, chosen) if plan.retries else None)
 
 
-def select(run: Run, plan: Plan) -> Done:
-    selected = Acceptor(run.config.seed, plan)(run.by_round[plan.round, Ranked].table("ranks")).head(plan.quota)
-    aborted = len(selected) < plan.quota
-    cursor = selected["position"][-1] + 1 if len(selected) and not aborted else plan.start + plan.length
-    return Done(Sampled(len(selected), aborted, cursor), {"selected": selected})
+def accept(run: Run, plan: Plan) -> pl.DataFrame:
+    return Acceptor(run.config.seed, plan)(run.by_round[plan.round, Ranked].table("ranks")).head(plan.quota)
+
+
+def select(plan: Plan, chosen: pl.DataFrame, retries: pl.DataFrame | None) -> Done:
+    aborted = len(chosen) < plan.quota
+    cursor = chosen["position"][-1] + 1 if len(chosen) and not aborted else plan.start + plan.length
+    if retries is None:
+        return Done(Sampled(len(chosen), aborted, cursor), {"selected": chosen})
+    selected = chosen.join(retries.drop_nulls("trace"), on="key", how="anti", maintain_order="left")
+    record = Sampled(len(selected), aborted, cursor, len(chosen) - len(selected), *totals(retries)[:3])
+    return Done(record, {"selected": selected, "retries": retries})

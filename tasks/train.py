@@ -6,7 +6,7 @@ from dataclasses import asdict
 import polars as pl
 
 from autotune import draws
-from autotune.history import UNTRAINED, Plan, Sampled, Trained
+from autotune.history import UNTRAINED, Plan, Queried, Sampled, Trained
 from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.tasks.job import Done, Job, step
@@ -41,6 +41,8 @@ def choose_examples(run: Run, plan: Plan) -> pl.DataFrame:
         weights = Counter(key for key in sample["key"] if holdings.traces_of(key))
         is_due = any(key in weights for key in selections[-1]["key"])
     seen = set() if plan.base == UNTRAINED else set(run.by_round[plan.base, Trained].table("examples")["key"])
+    if seen & holdings.solved.keys():  # the teacher's trace may just have replaced the student's own
+        seen -= set(run.by_round[plan.round, Queried].table("asked").filter(state="kept")["key"])
     fresh = [key not in seen for key in weights]
     examples = tables.table("examples", key=list(weights), weight=list(weights.values()), fresh=fresh)
     return examples if is_due or (plan.since is None and any(fresh)) else examples.clear()
@@ -48,7 +50,7 @@ def choose_examples(run: Run, plan: Plan) -> pl.DataFrame:
 
 def usable_keys(run: Run) -> list[int]:
     """The prompts that have a trace, less those that have been deleted since."""
-    keys = pl.Series(list(run.holdings.bought), dtype=tables.Id)
+    keys = pl.Series([*run.holdings.bought, *run.holdings.solved], dtype=tables.Id)
     if len(run.editions) > 1 and run.config.prompts:
         keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()))
     return list(dict.fromkeys([*run.holdings.owned, *keys]))

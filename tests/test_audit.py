@@ -30,7 +30,7 @@ def sound(tmp_path_factory):
         patch.setenv("AUTOTUNE_HOME", str(folder))
         prompts = toy.write(folder / "p.jsonl", toy.rows(1000))
         return [
-            run(toy.config(prompts, epsilon=0.1)).path,
+            run(toy.config(prompts, epsilon=0.1), "student.class=toy:Hesitant").path,
             run(automaton(method="autotune", epsilon=0.2, weak_size=30, problem={"prompts": 3000})).path,
         ]
 
@@ -92,6 +92,7 @@ def test_any_change_to_a_sealed_file_is_found(sound, data):
 DERIVED = {
     "*-sampled/selected": None,
     "*-sampled/record": None,
+    "*-sampled/retries": ["key", "prompt", "is_chat", "trace", "n_rollouts", "n_checks", "n_cut_off"],
     "*-plan/record": None,
     "*-ranked/record": None,
     "*-ranked/ranks": ["position", "id", "key", "consulted", "n_rollouts", "n_checks", "faulted"],
@@ -112,7 +113,7 @@ DERIVED = {
 @given(st.data())
 def test_selections_counts_and_the_certificate_are_recomputed_not_trusted(sound, data):
     with copy_of(data.draw(st.sampled_from(sound))) as path:
-        pattern = data.draw(st.sampled_from(list(DERIVED)))
+        pattern = data.draw(st.sampled_from([name for name in DERIVED if any(path.glob(f"steps/{name}.parquet"))]))
         files = [file for file in sorted(path.glob(f"steps/{pattern}.parquet")) if len(pl.read_parquet(file))]
         rows = pl.read_parquet(file := files[data.draw(st.integers(0, len(files) - 1))])
         column = data.draw(
@@ -172,7 +173,9 @@ def test_a_home_of_format_1_opens_audits_and_resumes(home):
         archive.extractall(home, filter="data")
     here = [f"folder={ROOT / 'tests'}"]
     for name, expected in json.loads((home / "results.json").read_text()).items():
-        assert autotune.load(name).result.as_dict().items() >= expected.items()
+        found = autotune.load(name).result.as_dict()  # which may have gained fields
+        for now, then in zip([found, *found["phases"]], [expected, *expected.pop("phases")], strict=True):
+            assert {field: now[field] for field in then} == then
         assert autotune.audit(name).failures == []
         assert autotune.resume(name, [*here, "budget.traces=2000"], track=False).n_cot > expected["n_cot"]
         assert autotune.audit(name).failures == []

@@ -205,6 +205,14 @@ def test_a_tsv_without_quoting_and_a_header_inside_a_cell_are_read_as_typed():
     assert Sheet(Path("p.csv")).inputs() == ["Fill in\nquestion,answer,solution\nrows"]
 
 
+def test_a_stray_quote_in_a_tsv_does_not_swallow_rows():
+    Path("p.tsv").write_text('question\tanswer\n"To be is by?\tShakespeare\n1+1?\t2\nInches in 12"\t12\n')
+    Path("code.tsv").write_text('question\tanswer\n"def f():\n\treturn 1"\t1\n')
+    with pytest.raises(InputError, match="row 2: a cell begins with a quote"):
+        Sheet(Path("p.tsv"))
+    assert Sheet(Path("code.tsv")).inputs() == ["def f():\n\treturn 1"]
+
+
 def test_rows_without_a_recorded_trace_are_skipped():
     rows = [row | {"reasoning": ""} if i % 20 else row for i, row in enumerate(toy.rows(4000))]
     config = toy.config(toy.write("p.jsonl", rows), epsilon=0.3)

@@ -72,6 +72,29 @@ class Wide(Memory):
     shard_size = 8192
 
 
+class Hesitant(Memory):
+    """Sampled, it is right half the time where the number is even, though it has not learned it."""
+
+    retries = 6
+
+    def sample(self, prompts, seeds):
+        texts, numbers = self.generate(prompts), map(number_of, prompts)
+        return [
+            f"A hunch.\nAnswer: {number}" if int(number) % 2 == 0 and random.Random(seed).random() < 0.5 else text
+            for text, number, seed in zip(texts, numbers, seeds, strict=True)
+        ]
+
+
+class Lucky(Hesitant):
+    """Its hunches are always right, and teach it nothing."""
+
+    def sample(self, prompts, seeds):
+        return [f"A hunch.\nAnswer: {number_of(prompt)}" for prompt in prompts]
+
+    def train(self, examples, seed):
+        super().train([example for example in examples if "hunch" not in example.targets[0]], seed)
+
+
 class Dunce(Memory):
     def train(self, examples, seed):
         pass

@@ -29,6 +29,9 @@ class Uniform(Curriculum):
     def judges(self, history: History) -> tuple[int, ...]:
         return ()
 
+    def retries(self, history: History) -> int:
+        return 0
+
     def quota(self, history: History, n_asked: int) -> int:
         return max(history.configured.first_quota // 2, 1, math.ceil(n_asked * self.growth))
 
@@ -71,10 +74,11 @@ class Uniform(Curriculum):
         )
 
     def _buying(self, history: History, plan: Plan) -> Plan:
-        n_asked = sum(round.queried.n_served for round in history.rounds)
+        n_asked = sum(round.queried.n_served + round.sampled.n_solved for round in history.rounds)
         first = self.config.weak_size or history.configured.first_quota
-        quota = affordable(history, self.quota(history, n_asked) if n_asked else first)
-        judges = self.judges(history)
+        quota = self.quota(history, n_asked) if n_asked else first
+        judges, retries = self.judges(history), self.retries(history)
+        quota = 2 * quota if retries else affordable(history, quota)  # retries leave only a part of it to buy
         error = next(r.measured.error for r in reversed(history.rounds) if not judges or r.members == judges)
         return replace(
             plan,
@@ -83,6 +87,7 @@ class Uniform(Curriculum):
             shard=shard_size(history, quota, error, screened=bool(judges)),
             judges=judges,
             accept=(1.0, 0.0) if judges else (1.0,),
+            retries=retries,
         )
 
     def _worth_a_look(self, history: History, bar: float) -> bool:
@@ -111,7 +116,8 @@ class Uniform(Curriculum):
         purchases = [round for round in rounds if round.plan.quota]
         if self.config.phases and len({round.plan.phase for round in purchases}) >= self.config.phases:
             return "phases_done"
-        if purchases and purchases[-1].sampled.n_selected == 0 and purchases[-1].plan.round >= history.changed_at:
+        last = purchases[-1] if purchases else None
+        if last and not last.sampled.n_selected + last.sampled.n_solved and last.plan.round >= history.changed_at:
             return "pool_exhausted"
         n_traces = rounds[-1].n_traces
         early = [round for round in rounds if 0 < 4 * round.n_traces <= n_traces]
@@ -140,3 +146,12 @@ class Counterexample(Uniform):
 
     def judges(self, history: History) -> tuple[int, ...]:
         return history.rounds[-1].members
+
+    def retries(self, history: History) -> int:
+        """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
+        rounds = history.current
+        if self.config.reference or rounds[-1].measured.error >= 1 / 2:
+            return 0
+        early = [round for round in rounds if 2 * round.n_traces <= rounds[-1].n_traces]
+        is_stalled = early and rounds[len(early) :] and all(_gain(early[-1], r) <= 1 for r in rounds[len(early) :])
+        return 0 if is_stalled else history.configured.retries

@@ -45,6 +45,7 @@ class Holdings:
     inputs: dict[int, Input] = field(default_factory=dict)  # by key, as are the others
     bought: dict[int, tuple[str, ...]] = field(default_factory=dict)
     owned: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the user's own
+    solved: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the student's own
     tries: dict[int, int] = field(default_factory=dict)
     uncovered: set[int] = field(default_factory=set)  # given up on: the eta of Remark 4.4
     first_cut_off: dict[int, int] = field(default_factory=dict)
@@ -64,7 +65,7 @@ class Holdings:
                 self.first_cut_off.setdefault(trace.key, trace.sample)
 
     def traces_of(self, key: int) -> tuple[str, ...]:
-        return self.bought.get(key) or self.owned.get(key, ())
+        return self.bought.get(key) or self.owned.get(key) or self.solved.get(key, ())
 
     def is_settled(self, key: int) -> bool:
         return key in self.bought or key in self.owned or key in self.uncovered

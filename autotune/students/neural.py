@@ -19,6 +19,7 @@ _LIMITS = "limits.json"
 
 
 class NeuralStudent(ABC):
+    retries = 8
     recipe: Recipe
     untrained_max_new_tokens: int
 

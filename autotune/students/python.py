@@ -43,6 +43,7 @@ class PythonStudent:
             raise InputError(f"{spec} cannot be a student: add the methods {', '.join(missing)} (docs/extending.md).")
         self.shard_size: int = getattr(self.cls, "shard_size", 256)
         self.first_quota: int = getattr(self.cls, "first_quota", 32)
+        self.retries: int = getattr(self.cls, "retries", 0)
         self._frozen = lru_cache(getattr(self.cls, "models_in_memory", 4))(self._instance)
 
     def load(self, folder: Path | None) -> PythonModel:

@@ -68,6 +68,7 @@ class Table:
 class TableStudent:
     shard_size = 16384
     first_quota = 32
+    retries = 0
 
     def __init__(self, problem: Automaton) -> None:
         self.problem = problem

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ from autotune.tasks.certify import summarise_verdicts
 from autotune.tasks.measure import is_clearly_short, summarise_measurements, validation_shards
 from autotune.tasks.query import summarise_query
 from autotune.tasks.rank import candidates, pool_shards, summarise_ranks
-from autotune.tasks.sample import Acceptor, select
+from autotune.tasks.retry import to_retry
+from autotune.tasks.sample import Acceptor, accept, select
 from autotune.tasks.train import choose_examples
 from autotune.types import Prompt
 from autotune.verifiers.extract import extract
@@ -89,11 +91,7 @@ class Rules:
             case Ranked():
                 self._ranked(plan)
             case Sampled():
-                selection = select(self.run, plan)
-                self._table(
-                    "selected", selection.tables["selected"], "acceptance must follow from the ranks, weights and draws"
-                )
-                self._record(selection.record, "an ABORT and the counts must follow from the selection")
+                self._sampled(plan)
             case Queried():
                 self._queried(plan, record)
             case Trained():
@@ -207,6 +205,21 @@ class Rules:
             distinct = np.array([len(set(plan.judges[:i])) for i in range(len(plan.judges) + 1)])
             require((n_rollouts == distinct[consulted]).all(), "ranks", "each judge consulted must cost one rollout")
         self._record(summarise_ranks(ranks), "the counts must add up")
+
+    def _sampled(self, plan: Plan) -> None:
+        chosen, retries = accept(self.run, plan), self.step.table("retries") if plan.retries else None
+        if retries is not None:
+            prompts, traces = self.run.prompts("pool").take(to_retry(self.run, chosen)), retries["trace"].to_list()
+            expected = [(prompt.key, *tables.pack(prompt.input), plan.retries) for prompt in prompts]
+            found = retries.select("key", "prompt", "is_chat", "n_rollouts").rows()
+            require(found == expected, "retries", "the accepted prompts, and no others, must be tried again")
+            solved = list(compress(prompts, traces))
+            self._verdicts("retries", solved, list(map(extract, filter(None, traces))), [True] * len(solved))
+        selection = select(plan, chosen, retries)
+        self._table(
+            "selected", selection.tables["selected"], "acceptance must follow from the ranks, weights and draws"
+        )
+        self._record(selection.record, "an ABORT and the counts must follow from the selection")
 
     def _queried(self, plan: Plan, record: Queried) -> None:
         run, holdings, pool = self.run, self.run.holdings, self.run.prompts("pool")

@@ -188,10 +188,17 @@ def _read_delimited(delimiters: str, file: Path, usual_names: Collection[str]) -
     is_raw = delimiter == "\t" and any(map(_QUOTATION.search, _lines(file)))
     dialect: dict[str, Any] = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL}
     reader = csv.reader(islice(_lines(file), skipped, None), delimiter=delimiter, strict=True, **dialect)
-    return _frames(file, _records(file, reader, skipped, usual_names))
+    return _frames(file, _records(file, reader, delimiter, skipped, usual_names))
 
 
-def _records(file: Path, reader: Iterable[list[str]], number: int, usual_names: Collection[str]) -> Rows:
+def _holds_rows(cell: str, width: int) -> bool:
+    """Its tabs are as many as its lines would need as rows, and none of them indents."""
+    return 0 < cell.count("\t") == cell.count("\n") * (width - 1) and "\n\t" not in cell
+
+
+def _records(
+    file: Path, reader: Iterable[list[str]], separator: str, number: int, usual_names: Collection[str]
+) -> Rows:
     header: list[str] = []
     try:
         for number, cells in enumerate(reader, number + 1):  # noqa: B020
@@ -204,6 +211,11 @@ def _records(file: Path, reader: Iterable[list[str]], number: int, usual_names: 
                 raise InputError(
                     f"{file}, row {number}: it has more cells than the header's {width}. "
                     "Put text that contains the separator in double quotes."
+                )
+            elif separator == "\t" and any("\n" in cell and _holds_rows(cell, width) for cell in cells):
+                raise InputError(
+                    f"{file}, row {number}: a cell begins with a quote that closes on a later row, and what lies "
+                    "between looks like rows. Remove the quote, or save the file as JSONL."
                 )
             elif cells != header:  # files that were joined end to end repeat it
                 yield number, dict(zip(names[:width], cells, strict=False))

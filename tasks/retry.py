@@ -1,0 +1,40 @@
+"""Before a failure is paid for, the student tries it again. What it gets right, it can teach itself."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from autotune.history import Plan
+from autotune.storage import tables
+from autotune.storage.run import Run
+from autotune.tasks.job import Job
+from autotune.tasks.panels import costs, panel_of
+
+
+def retry(job: Job, plan: Plan, accepted: pl.DataFrame) -> pl.DataFrame:
+    positions, size = to_retry(job.run, accepted), max(1, job.run.history.configured.shard_size // plan.retries)
+    parts = []
+    for part in job.tables(retry_shard, ((plan, positions[i : i + size]) for i in range(0, len(positions), size))):
+        parts.append(part)
+        job.progress(sum(map(len, parts)), len(positions))
+    return tables.concat("retries", parts)
+
+
+def to_retry(run: Run, accepted: pl.DataFrame) -> list[int]:
+    """Positions in the pool. A prompt that fails again after the student's own trace goes straight to the teacher."""
+    rows = accepted.select("position", "key").iter_rows()
+    return [position % run.history.edition.n_pool for position, key in rows if key not in run.holdings.solved]
+
+
+def retry_shard(run: Run, plan: Plan, positions: Sequence[int]) -> pl.DataFrame:
+    prompts = run.prompts("pool").take(positions)
+    panel, model = panel_of(run, prompts), plan.judges[-1]
+    replies = panel.sample(model, panel.everyone, panel.seeds(panel.everyone, np.arange(plan.retries), "retry", model))
+    correct = panel.correct(panel.everyone.repeat(plan.retries), replies.answers).reshape(-1, plan.retries)
+    # Of the right ones, the likeliest: a lucky answer after wrong reasoning tends to be improbable.
+    scores = 0 if replies.log_probs is None else replies.log_probs.reshape(correct.shape)
+    best = replies.texts.reshape(correct.shape)[panel.everyone, np.where(correct, scores, -np.inf).argmax(1)]
+    traces = np.where(correct.any(1), best, None).tolist()
+    keys, texts, is_chat = zip(*((prompt.key, *tables.pack(prompt.input)) for prompt in prompts), strict=True)
+    return tables.table("retries", key=keys, prompt=texts, is_chat=is_chat, trace=traces, **costs(panel))

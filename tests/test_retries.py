@@ -1,0 +1,90 @@
+"""The student tries a failure again before the teacher is paid for it."""
+
+import numpy as np
+import pytest
+import toy
+from helpers import run, substance
+
+import autotune
+from autotune.cli.report import render
+from autotune.flows.export import export_traces
+from autotune.history import Sampled
+from autotune.storage.run import Run
+from autotune.students.python import PythonModel
+from autotune.tasks.job import Watcher
+from autotune.types import Rollouts
+
+
+@pytest.fixture
+def config(prompts):
+    teacher, student = {"kind": "python", "function": "toy:teacher"}, {"kind": "python", "class": "toy:Hesitant"}
+    return toy.config(prompts, epsilon=0.03, teacher=teacher, student=student)
+
+
+def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
+    result = run(config)
+    opened = Run.open(result.path)
+    solved = {opened.holdings.inputs[key] for key in opened.holdings.solved}
+    assert result.certified and len(solved) == result.n_solved > 0
+    assert solved <= set(toy.Memory.trained_on) and not solved & {prompt for prompt, _ in toy.calls}
+    assert solved <= set(opened.editions[0].table("pool")["prompt"])
+    assert (result.n_cot, result.n_student + result.n_eval) == (len(toy.calls), toy.Memory.generated)
+    assert autotune.audit(result.path, replay=100, run_code=True).failures == []
+    assert export_traces(opened, tmp_path / "t.jsonl") == result.n_cot + result.n_solved
+    assert "A hunch." in render(opened)
+
+
+def test_the_likeliest_right_retry_is_kept(config, monkeypatch):
+    def numbered(self, inputs, seeds):
+        """Try 0 is the likeliest and wrong; try 2 is the likeliest of the rest."""
+        texts = [f"Try {t}.\nAnswer: {toy.number_of(p) if t else 'no'}" for p in inputs for t in range(6)]
+        log_probs = np.array([0.0, -5, -1, -3, -4, -2] * len(inputs))
+        return Rollouts(texts, np.zeros(len(texts), bool), log_probs)
+
+    monkeypatch.setattr(PythonModel, "sample", numbered)
+    assert {trace[:6] for (trace,) in Run.open(run(config).path).holdings.solved.values()} == {"Try 2."}
+
+
+@pytest.mark.parametrize("change", ["method=uniform", "method=filter-once", "method=autotune", "phases=1"])
+def test_other_methods_and_a_student_that_is_mostly_wrong_do_not_retry(config, change):
+    assert not any(round.plan.retries for round in Run.open(run(config, change).path).history.rounds)
+
+
+@pytest.mark.parametrize("n_rows", [700, 3000])
+def test_lucky_answers_that_teach_nothing_do_not_keep_the_teacher_away(config, n_rows):
+    """A small pool comes round again, and on a large one the error stalls. Either way the teacher is asked."""
+    toy.write(config["prompts"]["path"], toy.rows(n_rows))
+    result = run(config, "student.class=toy:Lucky", "epsilon=0.1" if n_rows < 1000 else "epsilon=0.05")
+    assert result.certified and result.n_solved > 0
+    assert autotune.audit(result.path).failures == []
+
+
+def test_the_budget_holds_and_can_be_raised(config):
+    result = run(config, "budget.traces=20", "weak_size=18")
+    assert (result.stop_reason, result.n_cot, len(toy.calls)) == ("budget", 20, 20) and result.n_solved
+    assert run(config, "budget.traces=500", "weak_size=18").certified
+    assert autotune.audit(result.path).failures == []
+
+
+def test_interrupted_retries_keep_their_shards(config, monkeypatch):
+    monkeypatch.setattr("autotune.tasks.job.WORTH_KEEPING", 0.0)
+
+    class Interrupter(Watcher):
+        seen = set()
+
+        def began(self, run, step):
+            self.round = len(run.history.rounds) if step == "sample" else None
+
+        def advanced(self, done, total):
+            if self.round and self.round not in self.seen:
+                self.seen.add(self.round)
+                raise KeyboardInterrupt
+
+    result = None
+    while not result:
+        try:
+            result = autotune.run(config, watcher=Interrupter(), track=False)
+        except KeyboardInterrupt:
+            assert Sampled not in Run.open("toy").history.open_round
+    assert Interrupter.seen and toy.Memory.generated == result.n_student + result.n_eval
+    assert substance(result.path) == substance(run(config, "name=undisturbed").path)
