@@ -20,6 +20,14 @@ def _gain(earlier: Round, later: Round) -> float:
     return (earlier.measured.error - later.measured.error) / math.hypot(*noises)
 
 
+def _is_stalled(rounds: list[Round], factor: int) -> bool:
+    """The traces have grown by this factor, and no model since is better by more than chance."""
+    n_traces = rounds[-1].n_traces
+    early = [round for round in rounds if 0 < factor * round.n_traces <= n_traces]
+    late = [round for round in rounds if factor * round.n_traces > n_traces]
+    return bool(early and late) and all(_gain(early[-1], round) <= 1 for round in late)
+
+
 class Uniform(Curriculum):
     """Next-token prediction on prompts as they come: Proposition 3.1, or Algorithm 4 with a reference."""
 
@@ -119,12 +127,7 @@ class Uniform(Curriculum):
         last = purchases[-1] if purchases else None
         if last and not last.sampled.n_selected + last.sampled.n_solved and last.plan.round >= history.changed_at:
             return "pool_exhausted"
-        n_traces = rounds[-1].n_traces
-        early = [round for round in rounds if 0 < 4 * round.n_traces <= n_traces]
-        late = [round for round in rounds if 4 * round.n_traces > n_traces]
-        if n_traces >= PLATEAU_FLOOR and early and late and all(_gain(early[-1], round) <= 1 for round in late):
-            return "plateau"
-        return None
+        return "plateau" if rounds[-1].n_traces >= PLATEAU_FLOOR and _is_stalled(rounds, 4) else None
 
     def _best(self, rounds: list[Round]) -> Round:
         """The latest model, unless an earlier one is better by more than chance."""
@@ -150,8 +153,5 @@ class Counterexample(Uniform):
     def retries(self, history: History) -> int:
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
         rounds = history.current
-        if self.config.reference or rounds[-1].measured.error >= 1 / 2:
-            return 0
-        early = [round for round in rounds if 2 * round.n_traces <= rounds[-1].n_traces]
-        is_stalled = early and rounds[len(early) :] and all(_gain(early[-1], r) <= 1 for r in rounds[len(early) :])
-        return 0 if is_stalled else history.configured.retries
+        is_fit = rounds[-1].measured.error < 1 / 2 and not _is_stalled(rounds, 2)
+        return history.configured.retries if is_fit and not self.config.reference else 0
