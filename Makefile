@@ -27,6 +27,7 @@ benchmark-speed: .venv/installed-dev
 
 benchmark-savings: .venv/installed
 	$(BIN)/python -m benchmarks.savings --data $(DATA)
+	$(BIN)/python -m benchmarks.ablation
 
 benchmark-operations: .venv/installed-dev
 	$(BIN)/python -m benchmarks.operations --data $(DATA)

@@ -45,7 +45,9 @@ def generate(loaded: tuple[Any, Any], prompts: Sequence[str], limit: int, batch:
     return [texts[place] for place in sorted(texts)]
 
 
-def train(model: str, attention: str, pairs: Sequence[tuple[list[int], list[int]]], steps: int, folder: Path) -> None:
+def train(
+    model: str, attention: str, autocast: bool, pairs: Sequence[tuple[list[int], list[int]]], steps: int, folder: Path
+) -> None:
     """Our recipe, on the very tokens that we train on."""
     import datasets
     import peft
@@ -63,7 +65,7 @@ def train(model: str, attention: str, pairs: Sequence[tuple[list[int], list[int]
     fast = {
         "use_cpu": DEVICE.type == "cpu",
         "gradient_checkpointing": False,
-        "bf16": pick_dtype(DEVICE) == torch.bfloat16,
+        "bf16": autocast and pick_dtype(DEVICE) == torch.bfloat16,
     }
     settings = trl.SFTConfig(str(folder), completion_only_loss=True, **recipe, **quiet, **fast)
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -126,6 +128,8 @@ def llama_server(model: str, slots: int) -> Iterator[Any]:
         write_gguf(model, path := Path(folder, "model.gguf"))
         options = [
             "--offline",
+            "--cache-ram",
+            0,
             "--host",
             "127.0.0.1",
             "--port",

@@ -22,7 +22,7 @@ from autotune.verifiers.extract import extract
 from benchmarks import peers
 from benchmarks.common import COMMAND, SMOL, WORK, babi, measured, options, run, show, timed
 
-ATTENTIONS, BATCHES = ("sdpa", "eager"), (32, 128)
+ATTENTIONS, BATCHES, SLOTS = ("sdpa", "eager"), (32, 128), (16, 48)
 SHORT, LONG = 48, 128  # new tokens
 
 
@@ -70,11 +70,13 @@ class Speed:
                 agreement([p["response"] for p in predictions], texts),
             )
 
-        with tempfile.TemporaryDirectory() as folder:
-            self.short[:256].write_ndjson(file := Path(folder, "prompts.jsonl"))
-            ours = measured(*COMMAND, "predict", "speed", file)[0]
-            theirs = measured(sys.executable, "-m", "benchmarks.peers", self.merged, file, attention, batch, SHORT)[0]
-        yield row("the command, 256 short", "a script of the same", 256, ours, theirs, "with start-up")
+        script = (sys.executable, "-m", "benchmarks.peers", self.merged)
+        for n in (64, 1024):
+            with tempfile.TemporaryDirectory() as folder:
+                self.short[512 : 512 + n].write_ndjson(file := Path(folder, "prompts.jsonl"))
+                ours = measured(*COMMAND, "predict", "speed", file)[0]
+                theirs = measured(*script, file, attention, batch, SHORT)[0]
+            yield row(f"the command, {n:,} short", "a script of the same", n, ours, theirs, "with start-up")
 
         prompts, seeds = self.questions[:24], draws.mix(0, np.arange(24 * 16)).reshape(-1, 16)
         ours = timed(partial(self.model.sample, prompts, seeds))[0]
@@ -92,38 +94,45 @@ class Speed:
 
     def llama(self) -> Iterator[tuple[str, ...]]:
         if shutil.which("llama-server"):
-            prompts = self.questions[:256]
+            prompts = self.questions[:192]
             self.tuned.predict(prompts[:1])
             ours, rollouts = timed(partial(self.model.greedy, prompts))
-            with peers.llama_server(self.merged, slots=16) as complete:
-                theirs, texts = timed(partial(complete, self.student.codec.prompts(prompts), SHORT))
+            trials = {}
+            for slots in SLOTS:
+                with peers.llama_server(self.merged, slots) as complete:
+                    trials[slots] = timed(partial(complete, self.student.codec.prompts(prompts), SHORT))
+            slots = min(trials, key=trials.__getitem__)
+            peer, (theirs, texts) = f"llama.cpp (f16, {slots} slots)", trials[slots]
             yield row(
-                "greedy, 256 short", "llama.cpp (f16, 16 slots)", 256, ours, theirs, agreement(rollouts.texts, texts)
+                f"greedy, {len(prompts)} short", peer, len(prompts), ours, theirs, agreement(rollouts.texts, texts)
             )
 
     def training(self) -> Iterator[tuple[str, ...]]:
         short = [(q, with_answer(r, a)) for q, r, a in self.short.select("question", "reasoning", "answer").iter_rows()]
+        self.student.recipe = replace(self.student.recipe, min_steps=0)
         with tempfile.TemporaryDirectory() as scratch:
-            trials = {
-                a: timed(partial(peers.train, SMOL, a, self._tokens(short[-16:]), 2, Path(scratch)))[0]
-                for a in ATTENTIONS * 2
+            choices = list(product(ATTENTIONS, (True, False)))
+            trials = {  # the first is run twice, since it pays for the imports
+                own: timed(partial(peers.train, SMOL, *own, self._tokens(short[-8:]), 1, Path(scratch)))[0]
+                for own in (choices[0], *choices)
             }
-            attention = min(trials, key=trials.__getitem__)
+            attention, autocast = min(trials, key=trials.__getitem__)
+            train = partial(peers.train, SMOL, attention, autocast)
             for name, examples, unseen in (
-                ("short", short[:128], short[-64:]),
-                ("long", self.long[:64].rows(), self.long[-32:].rows()),
+                ("short", short[:64], short[-64:]),
+                ("long", self.long[:32].rows(), self.long[-32:].rows()),
             ):
                 (mine := Path(scratch, name)).mkdir()
                 lesson = Lesson([Example(prompt, (trace,)) for prompt, trace in examples], None, 0, mine)
                 ours, learned = timed(partial(self.student.train, lesson, mine))
                 other = Path(scratch, f"trl-{name}")
-                theirs = timed(partial(peers.train, SMOL, attention, self._tokens(examples), learned.steps, other))[0]
+                theirs = timed(partial(train, self._tokens(examples), learned.steps, other))[0]
                 shutil.copy(mine / "limits.json", other)
                 losses = [-self.student.load(f).log_probs(*zip(*unseen, strict=True)).mean() for f in (mine, other)]
                 note = "{:.2f} and {:.2f} nats a held-out trace".format(*losses)
                 yield row(
                     f"LoRA, {len(examples)} {name}, 2 passes",
-                    f"TRL ({attention})",
+                    f"TRL ({attention}{', autocast' * autocast})",
                     8 * learned.steps,
                     ours,
                     theirs,

@@ -1,15 +1,21 @@
 """Before a failure is paid for, the student tries it again. What it gets right, it can teach itself."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
+from scipy.special import bdtrc
 
 from autotune.history import Plan
 from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.tasks.job import Job
 from autotune.tasks.panels import costs, panel_of
+from autotune.types import Bools, Ints, Texts
+from autotune.verifiers.extract import extract
+
+MOST_LUCK = 0.1  # lucky answers come with wrong reasoning, and a student that learns many of them stalls
 
 
 def retry(job: Job, plan: Plan, accepted: pl.DataFrame) -> pl.DataFrame:
@@ -35,6 +41,14 @@ def retry_shard(run: Run, plan: Plan, positions: Sequence[int]) -> pl.DataFrame:
     # Of the right ones, the likeliest: a lucky answer after wrong reasoning tends to be improbable.
     scores = 0 if replies.log_probs is None else replies.log_probs.reshape(correct.shape)
     best = replies.texts.reshape(correct.shape)[panel.everyone, np.where(correct, scores, -np.inf).argmax(1)]
-    traces = np.where(correct.any(1), best, None).tolist()
+    traces = np.where(beats_chance(run, best, correct.sum(1), plan.retries), best, None).tolist()
     keys, texts, is_chat = zip(*((prompt.key, *tables.pack(prompt.input)) for prompt in prompts), strict=True)
     return tables.table("retries", key=keys, prompt=texts, is_chat=is_chat, trace=traces, **costs(panel))
+
+
+def beats_chance(run: Run, traces: Texts, n_right: Ints, n_tries: int) -> Bools:
+    """Whether guessing would seldom be right this often. An answer that many prompts have is easily guessed."""
+    normalise, answers = run.parts.verifier.normalise, run.holdings.answers
+    counts = Counter(map(normalise, answers))
+    chance = np.array([counts[normalise(extract(trace) or "")] + 1 for trace in traces]) / (len(answers) + 2)
+    return bdtrc(n_right - 1, n_tries, chance) <= MOST_LUCK

@@ -12,6 +12,7 @@ from autotune.history import Sampled
 from autotune.storage.run import Run
 from autotune.students.python import PythonModel
 from autotune.tasks.job import Watcher
+from autotune.tasks.retry import beats_chance
 from autotune.types import Rollouts
 
 
@@ -32,6 +33,14 @@ def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
     assert autotune.audit(result.path, replay=100, run_code=True).failures == []
     assert export_traces(opened, tmp_path / "t.jsonl") == result.n_cot + result.n_solved
     assert "A hunch." in render(opened)
+
+
+@pytest.mark.parametrize(("share", "needed"), [(0, 1), (0.1, 3), (0.5, 7), (1, 9)])
+def test_the_commoner_an_answer_the_more_retries_must_be_right(config, share, needed):
+    opened = Run.open(run(config, "budget.traces=0").path)
+    opened.holdings.answers.extend(["Yes"] * int(share * 1000) + list(map(str, range(1000 - int(share * 1000)))))
+    kept = beats_chance(opened, np.array(["Answer: yes"] * 9), np.arange(9), 8)
+    assert kept.tolist() == [n_right >= needed for n_right in range(9)]
 
 
 def test_the_likeliest_right_retry_is_kept(config, monkeypatch):
@@ -60,9 +69,10 @@ def test_lucky_answers_that_teach_nothing_do_not_keep_the_teacher_away(config, n
 
 
 def test_the_budget_holds_and_can_be_raised(config):
-    result = run(config, "budget.traces=20", "weak_size=18")
-    assert (result.stop_reason, result.n_cot, len(toy.calls)) == ("budget", 20, 20) and result.n_solved
-    assert run(config, "budget.traces=500", "weak_size=18").certified
+    budget = run(config, "name=unbounded").n_cot - 1
+    result = run(config, f"budget.traces={budget}")
+    assert result.n_cot == budget and result.n_solved
+    assert run(config, "budget.traces=500").certified
     assert autotune.audit(result.path).failures == []
 
 

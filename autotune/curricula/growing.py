@@ -86,7 +86,7 @@ class Uniform(Curriculum):
         first = self.config.weak_size or history.configured.first_quota
         quota = self.quota(history, n_asked) if n_asked else first
         judges, retries = self.judges(history), self.retries(history)
-        quota = 2 * quota if retries else affordable(history, quota)  # retries leave only a part of it to buy
+        quota = quota if retries else affordable(history, quota)  # retries leave only a part of it to buy
         error = next(r.measured.error for r in reversed(history.rounds) if not judges or r.members == judges)
         return replace(
             plan,
@@ -153,5 +153,5 @@ class Counterexample(Uniform):
     def retries(self, history: History) -> int:
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
         rounds = history.current
-        is_fit = rounds[-1].measured.error < 1 / 2 and not _is_stalled(rounds, 2)
+        is_fit = rounds[-1].measured.error < 1 / 4 and not _is_stalled(rounds, 2)
         return history.configured.retries if is_fit and not self.config.reference else 0

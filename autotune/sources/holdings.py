@@ -50,6 +50,7 @@ class Holdings:
     uncovered: set[int] = field(default_factory=set)  # given up on: the eta of Remark 4.4
     first_cut_off: dict[int, int] = field(default_factory=dict)
     recent: deque[bool] = field(default_factory=lambda: deque(maxlen=200))  # whether each prompt gave a keeper
+    answers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))  # of the latest keepers
 
     def add(self, asked: Iterable[Asked], traces: Iterable[Trace]) -> None:
         for prompt in asked:
@@ -61,6 +62,7 @@ class Holdings:
         for trace in traces:
             if trace.outcome == "kept":
                 self.bought[trace.key] = (*self.bought.get(trace.key, ()), trace.text)
+                self.answers.append(trace.answer or "")
             elif trace.outcome == "cut_off":
                 self.first_cut_off.setdefault(trace.key, trace.sample)
 

@@ -30,15 +30,16 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 class TransformerStudent(NeuralStudent):
     shard_size = 1024
-    first_quota = 512
+    first_quota = 256
+    retries = 32
     untrained_max_new_tokens = 16  # it writes noise, however long
     recipe = Recipe(
-        learning_rate=4e-3,
+        learning_rate=1e-2,
         continued_share=1.0,
-        weight_decay=0.1,
-        batch_size=32,
+        weight_decay=0.25,
+        batch_size=16,
         passes=8,
-        min_steps=300,
+        min_steps=700,
         fitted_loss=0.05,
     )
 
