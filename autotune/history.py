@@ -186,7 +186,7 @@ class Round:
     queried: Queried
     trained: Trained
     measured: Measured
-    n_traces: int  # prompts with a trace, the source's or the student's own, up to and including this round
+    n_traces: int  # prompts that the source or a retry gave a trace, summed up to and including this round
 
     @property
     def members(self) -> tuple[int, ...]:

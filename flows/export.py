@@ -47,7 +47,7 @@ Give each prompt as the user's turn of a chat{template}, and decode greedily. Th
 
 
 def export_traces(run: Run, path: Path) -> int:
-    """The verified traces, as the conversations that TRL trains on and `owned` reads back."""
+    """The bought and owned traces, as the conversations that TRL trains on and `owned` reads back."""
     holdings = run.holdings
     rows = [
         {
@@ -55,6 +55,7 @@ def export_traces(run: Run, path: Path) -> int:
             "answer": extract(trace),
         }
         for key in usable_keys(run)
+        if key in holdings.bought or key in holdings.owned  # the student's own may be lucky, and cost nothing
         for trace in holdings.traces_of(key)
     ]
     return _write_rows(rows, path)

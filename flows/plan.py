@@ -58,10 +58,10 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     prompts = pool.take(range(min(len(pool), max(pilot, 256))))
     least, most = _traces(parts, len(pool))
     rate = _screening_rate(parts, prompts)
-    # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts.
+    # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts, after its retries.
     rollouts = (
         min(len(pool), 100 / loaded.epsilon) * 3
-        + 10 * min(most, len(pool))
+        + (10 + parts.student.retries) * min(most, len(pool))
         + 5 * edition.n_validation
         + edition.n_certificate
     )

@@ -14,17 +14,22 @@ from autotune.tasks.job import Job
 from autotune.tasks.panels import costs, panel_of
 from autotune.types import Bools, Ints, Texts
 from autotune.verifiers.extract import extract
+from autotune.verifiers.simple import plain
 
 MOST_LUCK = 0.1  # lucky answers come with wrong reasoning, and a student that learns many of them stalls
 
 
 def retry(job: Job, plan: Plan, accepted: pl.DataFrame) -> pl.DataFrame:
-    positions, size = to_retry(job.run, accepted), max(1, job.run.history.configured.shard_size // plan.retries)
-    parts = []
-    for part in job.tables(retry_shard, ((plan, positions[i : i + size]) for i in range(0, len(positions), size))):
+    shards, parts = retry_shards(job.run, plan, accepted), []
+    for part in job.tables(retry_shard, ((plan, shard) for shard in shards)):
         parts.append(part)
-        job.progress(sum(map(len, parts)), len(positions))
+        job.progress(len(parts), len(shards))
     return tables.concat("retries", parts)
+
+
+def retry_shards(run: Run, plan: Plan, accepted: pl.DataFrame) -> list[list[int]]:
+    positions, size = to_retry(run, accepted), max(1, run.history.configured.shard_size // plan.retries)
+    return [positions[start : start + size] for start in range(0, len(positions), size)]
 
 
 def to_retry(run: Run, accepted: pl.DataFrame) -> list[int]:
@@ -49,6 +54,6 @@ def retry_shard(run: Run, plan: Plan, positions: Sequence[int]) -> pl.DataFrame:
 def beats_chance(run: Run, traces: Texts, n_right: Ints, n_tries: int) -> Bools:
     """Whether guessing would seldom be right this often. An answer that many prompts have is easily guessed."""
     normalise, answers = run.parts.verifier.normalise, run.holdings.answers
-    counts = Counter(map(normalise, answers))
-    chance = np.array([counts[normalise(extract(trace) or "")] + 1 for trace in traces]) / (len(answers) + 2)
+    counts = Counter(plain(normalise(answer)) for answer in answers)
+    chance = np.array([counts[plain(normalise(extract(trace) or ""))] + 1 for trace in traces]) / (len(answers) + 2)
     return bdtrc(n_right - 1, n_tries, chance) <= MOST_LUCK

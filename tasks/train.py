@@ -41,8 +41,10 @@ def choose_examples(run: Run, plan: Plan) -> pl.DataFrame:
         weights = Counter(key for key in sample["key"] if holdings.traces_of(key))
         is_due = any(key in weights for key in selections[-1]["key"])
     seen = set() if plan.base == UNTRAINED else set(run.by_round[plan.base, Trained].table("examples")["key"])
-    if seen & holdings.solved.keys():  # the teacher's trace may just have replaced the student's own
+    if solved := seen & holdings.solved.keys():  # the teacher's trace, or the user's, may have replaced the student's
         seen -= set(run.by_round[plan.round, Queried].table("asked").filter(state="kept")["key"])
+        if run.history.rounds[plan.base].plan.edition != plan.edition:
+            seen -= solved & holdings.owned.keys()
     fresh = [key not in seen for key in weights]
     examples = tables.table("examples", key=list(weights), weight=list(weights.values()), fresh=fresh)
     return examples if is_due or (plan.since is None and any(fresh)) else examples.clear()

@@ -31,7 +31,7 @@ def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
     assert solved <= set(opened.editions[0].table("pool")["prompt"])
     assert (result.n_cot, result.n_student + result.n_eval) == (len(toy.calls), toy.Memory.generated)
     assert autotune.audit(result.path, replay=100, run_code=True).failures == []
-    assert export_traces(opened, tmp_path / "t.jsonl") == result.n_cot + result.n_solved
+    assert export_traces(opened, tmp_path / "t.jsonl") == result.n_cot
     assert "A hunch." in render(opened)
 
 
@@ -66,6 +66,23 @@ def test_lucky_answers_that_teach_nothing_do_not_keep_the_teacher_away(config, n
     result = run(config, "student.class=toy:Lucky", "epsilon=0.1" if n_rows < 1000 else "epsilon=0.05")
     assert result.certified and result.n_solved > 0
     assert autotune.audit(result.path).failures == []
+
+
+def test_a_corrected_trace_is_learned_in_place_of_the_students_own(config):
+    holdings = Run.open(run(config).path).holdings
+    question = holdings.inputs[next(iter(holdings.solved))]
+    toy.write("o.jsonl", [{"question": question, "reasoning": "Properly.", "answer": toy.number_of(question)}])
+    toy.Memory.trained_on.clear()
+    assert autotune.audit(run(config, "prompts.owned=o.jsonl").path).failures == []
+    assert question in toy.Memory.trained_on
+
+
+def test_a_trace_passed_off_as_the_students_own_shows_to_replay(config, monkeypatch):
+    with monkeypatch.context() as forgery:
+        forgery.setattr(toy.Hesitant, "sample", toy.Lucky.sample)
+        path = run(config).path
+    assert autotune.audit(path).passed
+    assert autotune.audit(path, replay=10**6, run_code=True).failures[0]["file"].endswith("retries.parquet")
 
 
 def test_the_budget_holds_and_can_be_raised(config):

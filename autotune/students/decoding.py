@@ -53,17 +53,19 @@ class _Block:
         return logits_at(network, self, tree.tokens, tree.positions, ends)[owners]
 
     def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Attention while the prompts are read."""
         self.cache[layer] = [along(self.paths, key), along(self.paths, value)]
         return self.tree.attend(layer, query, key, value, scale)
 
     def keep(self, going: Bools) -> Ints:
-        """The last rows fill the places of finished ones, so that little of the cache moves."""
+        """Ready the cache for a step. The last rows fill the places of finished ones, so that little of it moves."""
         rows = np.arange(going.sum())
         gaps = np.flatnonzero(~going[: len(rows)])
         rows[gaps] = np.flatnonzero(going[len(rows) :]) + len(rows)
         self.lengths = self.lengths[rows]
         self.index = torch.arange(len(rows), device=self.lengths.device)
-        self.width, self.biases = int(self.lengths.max()) + 1 if len(rows) else 0, dict[int, Tensor]()
+        self.width = int(self.lengths.max()) + 1 if len(rows) else 0
+        self.biases: dict[int, Tensor] = {}
         targets, sources = self.index[gaps], torch.from_numpy(rows[gaps]).to(self.index.device)
         for states in self.cache.values():
             for i, kept in enumerate(states):

@@ -48,7 +48,8 @@ class Network:
         memory = torch.cuda.get_device_properties(module.device).total_memory // 4 if on_gpu else 3 << 30
         self.cache_tokens = memory // (2 * config.num_hidden_layers * key_width * module.dtype.itemsize)
         self.chunk_tokens = 8192 if on_gpu else max(1024, (1 << 20) // config.hidden_size)
-        self.block_tokens = self.cache_tokens // 8 if on_gpu else self.chunk_tokens  # of prompts that are read at once
+        # Prompts that are read at once. On a GPU, each block adds launches to every step.
+        self.block_tokens = min(self.cache_tokens // 8, 1 << 15) if on_gpu else self.chunk_tokens
         # A processor's matrix products gain nothing from more rows, and each batch is padded to its longest.
         self.most_rows = 4096 if on_gpu or config.hidden_size < 256 else 96
         self.packed: dict[torch.nn.Linear, Tensor] = {}  # whoever changes the weights clears this
@@ -138,14 +139,18 @@ def _in_float32(module: Any) -> Iterator[None]:
     originals = {parameter: parameter.data for parameter in module.parameters()}
     is_large = module.num_parameters() > SMALL
 
-    def cast(wide: bool, layer: torch.nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=layer is module and not wide):
-            parameter.data = parameter.data.float() if wide else originals[parameter]
+    def widen(layer: torch.nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = parameter.data.float()
+
+    def restore(layer: torch.nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters():
+            parameter.data = originals[parameter]
 
     with ExitStack() as undo:
-        undo.callback(cast, False, module)
+        undo.callback(restore, module)
         for layer in module.modules():
-            undo.enter_context(layer.register_forward_pre_hook(partial(cast, True)))
+            undo.enter_context(layer.register_forward_pre_hook(widen))
             if is_large:
-                undo.enter_context(layer.register_forward_hook(partial(cast, False)))
+                undo.enter_context(layer.register_forward_hook(restore))
         yield

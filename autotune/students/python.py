@@ -43,7 +43,9 @@ class PythonStudent:
             raise InputError(f"{spec} cannot be a student: add the methods {', '.join(missing)} (docs/extending.md).")
         self.shard_size: int = getattr(self.cls, "shard_size", 256)
         self.first_quota: int = getattr(self.cls, "first_quota", 32)
-        self.retries: int = getattr(self.cls, "retries", 0)
+        self.retries: int = getattr(self.cls, "retries", 0) if hasattr(self.cls, "sample") else 0
+        if not isinstance(self.retries, int) or self.retries < 0:
+            raise InputError(f"{spec}.retries must be a whole number of samples, and is {self.retries!r}.")
         self._frozen = lru_cache(getattr(self.cls, "models_in_memory", 4))(self._instance)
 
     def load(self, folder: Path | None) -> PythonModel:

@@ -19,13 +19,14 @@ from autotune.types import Learned, Lesson
 
 CHECKPOINT_SECONDS = 30.0
 MOST_REPLAY = 4  # earlier examples for each pass over a fresh one
+FEW = 512
 
 
 @dataclass(frozen=True)
 class Recipe:
     learning_rate: float
     continued_share: float  # of that rate, when training on from an earlier model
-    weight_decay: float
+    weight_decay: float  # for up to `FEW` examples. It falls as they grow, or it would erase what the rare ones teach
     batch_size: int
     passes: int  # over the fresh examples; earlier ones are replayed among them
     min_steps: int
@@ -71,9 +72,7 @@ class Trainer:
     def __init__(self, network: Network, recipe: Recipe) -> None:
         self.network, self.recipe = network, recipe
         self.parameters = [parameter for parameter in network.module.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self.parameters, recipe.learning_rate, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
-        )
+        self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.98), fused=True)
         self.chunk_tokens = network.chunk_tokens
         self.losses: list[float] = []  # nats a trace, for each step taken
 
@@ -82,6 +81,7 @@ class Trainer:
         checkpoint = lesson.scratch / "checkpoint.safetensors"
         if checkpoint.exists():
             self._restore(checkpoint)
+        self.optimizer.param_groups[0]["weight_decay"] = self.recipe.weight_decay * min(1, FEW / len(examples))
         peak = self.recipe.learning_rate * (self.recipe.continued_share if lesson.start else 1)
         # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
         warm_up, saved_at = max(4, len(batches) // 20), time.monotonic()

@@ -10,16 +10,24 @@ from scipy.special import bdtr
 
 from autotune.config import NeuralStudent
 from autotune.flows.auditing.rules import require
-from autotune.history import Plan, Ranked, Scored
+from autotune.history import Plan, Ranked, Sampled, Scored
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
 from autotune.tasks.certify import certify_shard, look_shards
 from autotune.tasks.rank import pool_shards, rank_shard
+from autotune.tasks.retry import retry_shard, retry_shards
+from autotune.tasks.sample import accept
+
+_COMPARED: dict[type, tuple[str, dict[str, Any]]] = {
+    Scored: ("verdicts", {"id": "id", "right": "correct"}),
+    Ranked: ("ranks", {"id": "id", "right": "rank"}),
+    Sampled: ("retries", {"id": "key", "right": pl.col("trace").is_not_null()}),
+}
 
 
 @dataclass
 class Replay:
-    """At least `n` of the last look's prompts and `n` screened ones, in whole shards, since a batch is its shard's."""
+    """At least `n` prompts each of the last look, the screenings and the retries, in the shards that they had."""
 
     n: int
     steps: list[Step]
@@ -29,33 +37,32 @@ class Replay:
 
     def __post_init__(self) -> None:
         self.chosen = dict.fromkeys([s for s in self.steps if isinstance(s.record, Scored)][-1:], self.n)
-        screenings = [
-            (s, s.record.n_screened) for s in self.steps if isinstance(s.record, Ranked) and s.record.n_student
-        ]
-        wanted = self.n
-        for step, size in random.sample(screenings, len(screenings)):  # unseeded: a forger must not know which
-            if wanted > 0:
-                self.chosen[step], wanted = wanted, wanted - size
+        records = [(step, step.record) for step in self.steps]
+        screenings = [(s, r.n_screened) for s, r in records if isinstance(r, Ranked) and r.n_student]
+        retries = [(s, r.n_selected + r.n_solved) for s, r in records if isinstance(r, Sampled) and r.n_solved]
+        for sizes in (screenings, retries):
+            wanted = self.n
+            for step, size in random.sample(sizes, len(sizes)):  # unseeded: a forger must not know which
+                if wanted > 0:
+                    self.chosen[step], wanted = wanted, wanted - size
 
     def check(self, run: Run, step: Step) -> None:
         if step not in self.chosen:
             return
-        name, column = ("verdicts", "correct") if isinstance(step.record, Scored) else ("ranks", "rank")
-        recorded, parts = step.table(name, "id", column), []
+        name, columns = _COMPARED[type(step.record)]
+        parts = []
         for part in self._shards(run, step):
-            parts.append(part.select("id", column))
+            parts.append(part.select(**columns))
             if sum(map(len, parts)) >= self.chosen[step]:
                 break
-        pairs = pl.concat(parts).join(recorded, on="id", suffix="_recorded")
-        flattered, slighted = (
-            int(test.sum())
-            for test in (pairs[column] < pairs[f"{column}_recorded"], pairs[column] > pairs[f"{column}_recorded"])
-        )
+        pairs = pl.concat(parts).join(step.table(name).select(**columns), on="id", suffix="_recorded")
+        flattered = int((pairs["right"] < pairs["right_recorded"]).sum())
+        slighted = int((pairs["right"] > pairs["right_recorded"]).sum())
         differing = flattered + slighted
         # Other hardware rounds a network's sums otherwise. That changes a few answers, and in both directions.
         is_rounding = (
             isinstance(run.config.student, NeuralStudent)
-            and differing <= 0.1 * len(pairs)
+            and (differing <= 0.1 * len(pairs) or name == "retries")  # one flipped token sends a sample its own way
             and bdtr(slighted, differing, 0.5) > 0.01
         )
         require(
@@ -71,6 +78,9 @@ class Replay:
         if look := run.history.open_look:
             shards = look_shards(run, look)
             return (certify_shard(run, *shard) for shard in random.sample(shards, len(shards)))
+        if isinstance(step.record, Sampled):
+            lists = retry_shards(run, plan, accept(run, plan))
+            return (retry_shard(run, plan, positions) for positions in random.sample(lists, len(lists)))
         last = step.table("ranks", "position")["position"][-1]
         ends = [shard for shard in pool_shards(plan) if shard[0] <= last]
         return (rank_shard(run, plan, *shard) for shard in random.sample(ends, len(ends)))

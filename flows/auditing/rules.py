@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -213,8 +212,9 @@ class Rules:
             expected = [(prompt.key, *tables.pack(prompt.input), plan.retries) for prompt in prompts]
             found = retries.select("key", "prompt", "is_chat", "n_rollouts").rows()
             require(found == expected, "retries", "the accepted prompts, and no others, must be tried again")
-            solved = list(compress(prompts, traces))
-            self._verdicts("retries", solved, list(map(extract, filter(None, traces))), [True] * len(solved))
+            solved = [i for i, trace in enumerate(traces) if trace is not None]
+            answers = [extract(traces[i]) for i in solved]
+            self._verdicts("retries", [prompts[i] for i in solved], answers, [True] * len(solved))
         selection = select(plan, chosen, retries)
         self._table(
             "selected", selection.tables["selected"], "acceptance must follow from the ranks, weights and draws"
