@@ -19,18 +19,18 @@ from autotune.types import Learned, Lesson
 
 CHECKPOINT_SECONDS = 30.0
 MOST_REPLAY = 4  # earlier examples for each pass over a fresh one
-FEW = 512
 
 
 @dataclass(frozen=True)
 class Recipe:
     learning_rate: float
     continued_share: float  # of that rate, when training on from an earlier model
-    weight_decay: float  # for up to `FEW` examples. It falls as they grow, or it would erase what the rare ones teach
+    weight_decay: float
     batch_size: int
     passes: int  # over the fresh examples; earlier ones are replayed among them
     min_steps: int
     fitted_loss: float  # nats a trace, below which more training on the same traces gains little
+    few: float = math.inf  # examples, beyond which the rate and the decay fall
 
 
 class Encoded(NamedTuple):
@@ -81,8 +81,10 @@ class Trainer:
         checkpoint = lesson.scratch / "checkpoint.safetensors"
         if checkpoint.exists():
             self._restore(checkpoint)
-        self.optimizer.param_groups[0]["weight_decay"] = self.recipe.weight_decay * min(1, FEW / len(examples))
-        peak = self.recipe.learning_rate * (self.recipe.continued_share if lesson.start else 1)
+        # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
+        gentle = math.sqrt(min(1, self.recipe.few / len(examples)))
+        self.optimizer.param_groups[0]["weight_decay"] = self.recipe.weight_decay * gentle
+        peak = self.recipe.learning_rate * gentle * (self.recipe.continued_share if lesson.start else 1)
         # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
         warm_up, saved_at = max(4, len(batches) // 20), time.monotonic()
         for step in range(len(self.losses), len(batches)):

@@ -41,6 +41,7 @@ class TransformerStudent(NeuralStudent):
         passes=8,
         min_steps=700,
         fitted_loss=0.05,
+        few=384,
     )
 
     def __init__(self, settings: config.TransformerStudent, seed: int) -> None:
