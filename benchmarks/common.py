@@ -18,6 +18,7 @@ from autotune.history import Stop
 from autotune.storage.journal import Journal
 from autotune.storage.result import Result, result_of
 from autotune.storage.run import Run, runs_folder
+from benchmarks.variants import in_force
 
 ROOT = Path(__file__).parents[1]
 WORK = ROOT / ".benchmarks"
@@ -71,8 +72,9 @@ def run(config: Settings) -> Result:
 def tighten(config: Settings, epsilons: Sequence[float]) -> list[Result]:
     """One run that goes on to each epsilon in turn, and its result as it stood at each. Costs count from its start."""
     folder = runs_folder() / config["name"]
-    for epsilon in epsilons[len(stops(folder)) :]:
-        run(config | {"epsilon": epsilon})
+    with in_force(config.pop("variant", "")):
+        for epsilon in epsilons[len(stops(folder)) :]:
+            run(config | {"epsilon": epsilon})
     return stops(folder)[: len(epsilons)]
 
 

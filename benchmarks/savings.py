@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from autotune.cli import plots
 from autotune.cli.output import percent
-from autotune.flows.compare import by_method
 from autotune.storage.result import Result
 from autotune.storage.run import Run
 from benchmarks.common import (
@@ -23,6 +22,7 @@ from benchmarks.common import (
     spread,
     tighten,
 )
+from benchmarks.variants import varied
 
 OURS = "counterexample"
 
@@ -31,6 +31,7 @@ class Row(NamedTuple):
     seeds: range  # the defaults were fixed on others
     epsilons: Sequence[float]  # one run is taken through these in turn
     config: Callable[[str, float, int], Settings]  # from a method, the first epsilon and a seed
+    favours: Sequence[str] = ()  # variants that may suit `uniform` better than the defaults do
 
 
 def capped(traces: int, *arguments: object, **problem: float) -> Settings:
@@ -39,7 +40,7 @@ def capped(traces: int, *arguments: object, **problem: float) -> Settings:
 
 
 def pretrained(data: Path, method: str, epsilon: float, seed: int) -> Settings:
-    split = {"validation": 500, "certificate": 800}  # the default for 5%: a file's split cannot grow later
+    split = {"validation": 500, "certificate": 800}  # so that the runs can be tightened as far as 5%
     return babi(data, f"babi-{method}-{seed}", method=method, epsilon=epsilon, seed=seed, split=split)
 
 
@@ -52,49 +53,53 @@ def rows(data: Path) -> dict[str, Row]:
         "mostly-wrong": Row(five, [0.01], partial(capped, 300, zipf=0.0, states=100)),
         "mislabelled": Row(five, [0.1], partial(automaton, mislabelled=0.05)),
         "mislabelled-1": Row(five, [0.01], partial(capped, 1000, mislabelled=0.05)),
-        "addition": Row(range(10, 13), [0.01, 0.002], addition),
-        "babi": Row(range(10, 11), [0.1, 0.07], partial(pretrained, data)),
+        "addition": Row(range(10, 13), [0.01, 0.002], addition, ["gentle recipe"]),
+        "babi": Row(range(10, 11), [0.1], partial(pretrained, data)),
     }
 
 
-def measure(row: Row, jobs: int) -> list[list[Result]]:
-    """For each run, its result at each epsilon."""
+def measure(row: Row, jobs: int) -> dict[str, list[list[Result]]]:
+    """For each contender and seed, the result at each epsilon."""
 
-    def runs(*methods: str) -> list[list[Result]]:
-        configs = [row.config(method, row.epsilons[0], seed) for method in methods for seed in row.seeds]
+    def runs(method: str, variant: str = "") -> list[list[Result]]:
+        configs = [varied(row.config(method, row.epsilons[0], seed), variant) for seed in row.seeds]
         return in_parallel(partial(tighten, epsilons=row.epsilons), configs, jobs)
 
-    found = runs(OURS, "uniform")
+    found = {method: runs(method) for method in (OURS, "uniform")}
     # With nothing solved at the start there is nothing to filter out, and `filter-once` would repeat `uniform`.
-    solves_any = any(Run.open(run[0].path).history.rounds[0].measured.error < 1 for run in found)
-    return found + runs("filter-once") if solves_any else found
+    if any(Run.open(run[0].path).history.rounds[0].measured.error < 1 for run in found["uniform"]):
+        found["filter-once"] = runs("filter-once")
+    return found | {f"uniform, {variant}": runs("uniform", variant) for variant in row.favours}
 
 
-def report(name: str, results: Sequence[Result]) -> None:
-    groups, costs = by_method(results), ("n_cot", "n_solved", "n_student", "seconds")
+def report(name: str, groups: dict[str, list[Result]]) -> list[Result]:
+    """Print one epsilon's table. Gives our results and the best baseline's."""
     lines = [
         (
-            method,
+            contender,
             f"{sum(run.certified for run in runs)}/{len(runs)}",
             percent(median(runs, "error")),
-            *(spread(runs, cost) for cost in costs),
+            *(spread(runs, cost) for cost in ("n_cot", "n_solved", "n_student", "seconds")),
         )
-        for method, runs in groups.items()
+        for contender, runs in groups.items()
     ]
-    saving = min(median(runs, "n_cot") for method, runs in groups.items() if method != OURS)
-    saving /= median(groups[OURS], "n_cot")
+    ours, *baselines = groups.values()
+    best = min(baselines, key=partial(median, field="n_cot"))
+    saving, results = median(best, "n_cot") / median(ours, "n_cot"), ours + best
     verdict = f"{saving:.1f} times fewer traces" if all(r.certified for r in results) else "not all were certified"
     header = ["method", "certified", "error", "traces", "own traces", "screening rollouts", "seconds"]
-    show(f"{name} at {percent(results[0].epsilon)}: {verdict}", header, lines)
+    show(f"{name} at {percent(ours[0].epsilon)}: {verdict}", header, lines)
+    return results
 
 
 def main() -> None:
     arguments = options(rows(Path()))
     for name in arguments.only:
-        by_epsilon = list(zip(*measure(rows(arguments.data)[name], arguments.jobs), strict=True))
-        for results in by_epsilon:
-            report(name, results)
-        plots.save(plots.comparison(by_epsilon[-1]), IMAGES / f"savings-{name}.png")
+        row = rows(arguments.data)[name]
+        found = measure(row, arguments.jobs)
+        for i in range(len(row.epsilons)):
+            results = report(name, {contender: [run[i] for run in runs] for contender, runs in found.items()})
+        plots.save(plots.comparison(results), IMAGES / f"savings-{name}.png")
 
 
 if __name__ == "__main__":
