@@ -89,7 +89,8 @@ def record_table(record: Record, finished_at: float, seconds: float) -> pl.DataF
 def record_of(kind: type[Record], row: dict[str, Any]) -> Record:
     """A field that the row lacks takes its default."""
     values: dict[str, Any] = {field.name: row[field.name] for field in fields(kind) if field.name in row}
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    return kind(**values)
 
 
 def record_schema(kind: type[Record]) -> dict[str, Any]:

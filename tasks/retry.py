@@ -46,7 +46,8 @@ def retry_shard(run: Run, plan: Plan, positions: Sequence[int]) -> pl.DataFrame:
     # Of the right ones, the likeliest: a lucky answer after wrong reasoning tends to be improbable.
     scores = 0 if replies.log_probs is None else replies.log_probs.reshape(correct.shape)
     best = replies.texts.reshape(correct.shape)[panel.everyone, np.where(correct, scores, -np.inf).argmax(1)]
-    traces = np.where(beats_chance(run, best, correct.sum(1), plan.retries), best, None).tolist()
+    is_kept = beats_chance(run, best, correct.sum(1), plan.retries)
+    traces = [trace if kept else None for trace, kept in zip(best, is_kept, strict=True)]
     keys, texts, is_chat = zip(*((prompt.key, *tables.pack(prompt.input)) for prompt in prompts), strict=True)
     return tables.table("retries", key=keys, prompt=texts, is_chat=is_chat, trace=traces, **costs(panel))
 
