@@ -7,7 +7,7 @@ from benchmarks.variants import varied
 
 PROBLEMS = {
     "automaton": (automaton, range(10, 15), ["double quotas", "8 retries"]),
-    "addition": (addition, range(10, 11), ["no retries", "no training on", "double quotas", "gentle recipe"]),
+    "addition": (addition, range(10, 11), ["no retries"]),
 }
 
 

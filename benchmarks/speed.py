@@ -71,7 +71,7 @@ class Speed:
             )
 
         script = (sys.executable, "-m", "benchmarks.peers", self.merged)
-        for n in (64, 1024):
+        for n in (64, 768):
             with tempfile.TemporaryDirectory() as folder:
                 self.short[512 : 512 + n].write_ndjson(file := Path(folder, "prompts.jsonl"))
                 ours = measured(*COMMAND, "predict", "speed", file)[0]

@@ -11,7 +11,6 @@ _METHOD, _TRANSFORMER = "curricula.growing.Counterexample", "students.transforme
 VARIANTS: dict[str, Callable[[], dict[str, Any]]] = {
     "no retries": lambda: {f"{_TRANSFORMER}.retries": 0},
     "8 retries": lambda: {"students.table.TableStudent.retries": 8},
-    "no training on": lambda: {f"{_METHOD}._worth_training_more": lambda *_: False},
     "double quotas": lambda: {f"{_METHOD}.quota": lambda _, history, n: max(history.configured.first_quota, n // 8)},
     "gentle recipe": lambda: {f"{_TRANSFORMER}.recipe": _gentle(), f"{_TRANSFORMER}.first_quota": 512},
 }
