@@ -146,13 +146,13 @@ def test_a_consistent_forgery_shows_only_to_replay_and_to_mlflows_digest(monkeyp
 
 def test_no_code_that_a_folder_names_is_run_unless_asked(sound, tmp_path):
     (tmp_path / "planted.py").write_text(
-        "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\nfrom toy import Memory"
+        "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\nfrom toy import Hesitant"
     )
     with copy_of(sound[0]) as path:
         rows = pl.read_parquet(file := path / "steps/000000-configured/record.parquet")
         config = json.loads(rows["config"][0]) | {
             "folder": str(tmp_path),
-            "student": {"kind": "python", "class": "planted:Memory"},
+            "student": {"kind": "python", "class": "planted:Hesitant"},
         }
         rows.with_columns(config=pl.lit(json.dumps(config))).write_parquet(file)
         reseal(path)
