@@ -95,6 +95,10 @@ class Sampled:
     n_verifier: int = 0
     n_cut_off: int = 0
 
+    @property
+    def n_accepted(self) -> int:
+        return self.n_selected + self.n_solved
+
 
 @dataclass(frozen=True)
 class Queried:

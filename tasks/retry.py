@@ -13,7 +13,6 @@ from autotune.storage.run import Run
 from autotune.tasks.job import Job
 from autotune.tasks.panels import costs, panel_of
 from autotune.types import Bools, Ints, Texts
-from autotune.verifiers.extract import extract
 from autotune.verifiers.simple import plain
 
 MOST_LUCK = 0.1  # lucky answers come with wrong reasoning, and a student that learns many of them stalls
@@ -45,16 +44,16 @@ def retry_shard(run: Run, plan: Plan, positions: Sequence[int]) -> pl.DataFrame:
     correct = panel.correct(panel.everyone.repeat(plan.retries), replies.answers).reshape(-1, plan.retries)
     # Of the right ones, the likeliest: a lucky answer after wrong reasoning tends to be improbable.
     scores = 0 if replies.log_probs is None else replies.log_probs.reshape(correct.shape)
-    best = replies.texts.reshape(correct.shape)[panel.everyone, np.where(correct, scores, -np.inf).argmax(1)]
-    is_kept = beats_chance(run, best, correct.sum(1), plan.retries)
-    traces = [trace if kept else None for trace, kept in zip(best, is_kept, strict=True)]
+    best = panel.everyone * plan.retries + np.where(correct, scores, -np.inf).argmax(1)
+    is_kept = beats_chance(run, replies.answers[best], correct.sum(1), plan.retries)
+    traces = [trace if kept else None for trace, kept in zip(replies.texts[best], is_kept, strict=True)]
     keys, texts, is_chat = zip(*((prompt.key, *tables.pack(prompt.input)) for prompt in prompts), strict=True)
     return tables.table("retries", key=keys, prompt=texts, is_chat=is_chat, trace=traces, **costs(panel))
 
 
-def beats_chance(run: Run, traces: Texts, n_right: Ints, n_tries: int) -> Bools:
+def beats_chance(run: Run, stated: Texts, n_right: Ints, n_tries: int) -> Bools:
     """Whether guessing would seldom be right this often. An answer that many prompts have is easily guessed."""
     normalise, answers = run.parts.verifier.normalise, run.holdings.answers
     counts = Counter(plain(normalise(answer)) for answer in answers)
-    chance = np.array([counts[plain(normalise(extract(trace) or ""))] + 1 for trace in traces]) / (len(answers) + 2)
+    chance = np.array([counts[plain(normalise(answer or ""))] + 1 for answer in stated]) / (len(answers) + 2)
     return bdtrc(n_right - 1, n_tries, chance) <= MOST_LUCK

@@ -39,7 +39,7 @@ def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
 def test_the_commoner_an_answer_the_more_retries_must_be_right(config, share, needed):
     opened = Run.open(run(config, "budget.traces=0").path)
     opened.holdings.answers.extend(["Yes"] * int(share * 1000) + list(map(str, range(1000 - int(share * 1000)))))
-    kept = beats_chance(opened, np.array(["Answer: yes"] * 9), np.arange(9), 8)
+    kept = beats_chance(opened, np.array(["yes"] * 9), np.arange(9), 8)
     assert kept.tolist() == [n_right >= needed for n_right in range(9)]
 
 

@@ -124,8 +124,7 @@ class Uniform(Curriculum):
         purchases = [round for round in rounds if round.plan.quota]
         if self.config.phases and len({round.plan.phase for round in purchases}) >= self.config.phases:
             return "phases_done"
-        last = purchases[-1] if purchases else None
-        if last and not last.sampled.n_selected + last.sampled.n_solved and last.plan.round >= history.changed_at:
+        if purchases and purchases[-1].sampled.n_accepted == 0 and purchases[-1].plan.round >= history.changed_at:
             return "pool_exhausted"
         return "plateau" if rounds[-1].n_traces >= PLATEAU_FLOOR and _is_stalled(rounds, 4) else None
 

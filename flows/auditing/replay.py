@@ -39,7 +39,7 @@ class Replay:
         self.chosen = dict.fromkeys([s for s in self.steps if isinstance(s.record, Scored)][-1:], self.n)
         records = [(step, step.record) for step in self.steps]
         screenings = [(s, r.n_screened) for s, r in records if isinstance(r, Ranked) and r.n_student]
-        retries = [(s, r.n_selected + r.n_solved) for s, r in records if isinstance(r, Sampled) and r.n_solved]
+        retries = [(s, r.n_accepted) for s, r in records if isinstance(r, Sampled) and r.n_solved]
         for sizes in (screenings, retries):
             wanted = self.n
             for step, size in random.sample(sizes, len(sizes)):  # unseeded: a forger must not know which
