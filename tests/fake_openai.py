@@ -12,6 +12,7 @@ import toy
 
 KEY = "sk-test-0123456789abcdef"
 PRICES = {"input": 10.0, "output": 40.0}
+STORED_PORT = 18431  # the runs under formats/ name their teacher's address
 
 
 class FakeOpenAI(ThreadingHTTPServer):
@@ -20,8 +21,8 @@ class FakeOpenAI(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.behave, self.delay = (lambda n: "ok"), 0.0
         self.bill, self.billed, self.times, self.bodies = 0.0, Counter(), [], []
