@@ -21,6 +21,7 @@ docs: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.table1
 	$(BIN)/python -m benchmarks.promise
+	$(BIN)/python -m benchmarks.certificate
 
 benchmark-speed: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed --data $(DATA)

@@ -15,3 +15,7 @@ class SourceError(AutoTuneError):
 
 class RecordError(AutoTuneError):
     """A run folder that is damaged, or was written by a later version."""
+
+
+class RunWarning(UserWarning):
+    """Something that the user should know while a run is still going on."""

@@ -4,6 +4,7 @@ A curriculum is a pure function of this state, which is why a run can stop anywh
 why an audit can make every decision again. A model is named by the round that trained it.
 """
 
+import json
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,8 +13,19 @@ from autotune.config import Config
 UNTRAINED = -1
 
 StopReason = Literal[
-    "certified", "phases_done", "budget", "pool_exhausted", "plateau", "weak_learner_failed", "source_failing"
+    "certified",
+    "certificate_too_small",
+    "phases_done",
+    "budget",
+    "pool_exhausted",
+    "plateau",
+    "weak_learner_failed",
+    "source_failing",
 ]
+
+
+def code_of(versions: dict[str, str]) -> tuple[str | None, ...]:
+    return versions.get("code"), versions.get("math-verify")
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class Configured:
     first_quota: int  # the student's
     shard_size: int
     retries: int = 0
+
+    @property
+    def code(self) -> tuple[str | None, ...]:
+        """What decisions and verdicts depend on: the digest of our source, and math-verify's version."""
+        return code_of(json.loads(self.versions))
 
     @property
     def raised(self) -> set[str]:
@@ -50,6 +67,12 @@ class Edition:
     n_owned: int = 0
     n_left_out: int = 0  # prompts that would have changed sides, and owned traces that are held out or wrong
     thresholds: tuple[float, ...] = ()  # of the split; frozen at the first edition
+    enlarged_from: float = 1.0  # the certificate side also has the prompts whose hash is above this
+    ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
+
+    @property
+    def owned_digest(self) -> str:
+        return self.fingerprint[-16:] if self.n_owned else ""
 
 
 @dataclass(frozen=True)
@@ -152,11 +175,18 @@ class Look:
     number: int
     edition: int
     members: tuple[int, ...]
-    series: int  # each series has certificate prompts and a delta of its own
-    t: int  # its place in the series, from 1
+    t: int  # which share of delta it has, from 1
     look_delta: float
     n_holdout: int
     epsilon: float
+    phase: int | None = None  # which its rollouts count toward; None is the latest
+    is_recheck: bool = False  # the same models at the same share, on changed prompts
+    failed_with: float | None = None  # the bound with which that share has failed before
+    series: int = 0  # format 1 began a new series, with a fresh delta, on the rows that no look had scored
+
+    @property
+    def renewed_delta(self) -> bool:
+        return self.series > 0
 
 
 @dataclass(frozen=True)
@@ -176,7 +206,7 @@ class Stop:
     """An event, not an end: a new config or new prompts let the run go on."""
 
     reason: StopReason
-    look: int
+    look: int  # the served model's
 
 
 Record = Configured | Edition | Plan | Ranked | Sampled | Queried | Trained | Measured | Look | Scored | Stop
@@ -204,48 +234,76 @@ class Certificate:
     after_round: int
 
     @property
-    def holds(self) -> bool:
-        return self.scored.error_bound <= self.look.epsilon
+    def bound(self) -> float:
+        return self.scored.error_bound
 
 
 @dataclass
 class History:
     records: list[Record] = field(default_factory=list)
+    editions: list[Edition] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     certificates: list[Certificate] = field(default_factory=list)
-    open_round: dict[type, Record] = field(default_factory=dict)
+    stops: list[Stop] = field(default_factory=list)
+    open_round: dict[type, Record] = field(default_factory=dict)  # the steps so far of the round in hand
     open_look: Look | None = None
-    stop: Stop | None = None
+    stop: Stop | None = None  # the latest, unless something has let the run go on
     stopped_after: int = -1  # the last round before the latest stop
     changed_at: int = 0  # the first round whose query ended after the latest change of config or prompts
+    next_phase: int = 0
+    first_epsilon: float = field(init=False)
     config: Config = field(init=False)
     configured: Configured = field(init=False)
-    edition: Edition = field(init=False)
 
     def add(self, record: Record) -> None:
-        self.records.append(record)
         match record:
             case Configured():
-                self.configured, self.config = record, Config.model_validate_json(record.config)
-                only_budget = all(key.startswith("budget.") for key in record.changed)
-                if not (only_budget and self.stop and self.stop.reason != "budget"):  # else it is still the reason
-                    self.stop, self.changed_at = None, len(self.rounds) + (Queried in self.open_round)
+                self._configure(record)
             case Edition():
-                self.edition, self.stop, self.changed_at = record, None, len(self.rounds)
+                self.editions.append(record)
+                self.stop, self.changed_at = None, len(self.rounds)
             case Measured():
-                steps: list = [self.open_round.pop(kind) for kind in (Plan, Ranked, Sampled, Queried, Trained)]
-                n_traces = (self.rounds[-1].n_traces if self.rounds else 0) + steps[2].n_solved + steps[3].n_kept
-                self.rounds.append(Round(*steps, measured=record, n_traces=n_traces))  # type: ignore[misc]
+                self._close_round(record)
             case Look():
-                self.open_look = record
+                self.open_look, self.stop = record, None
             case Scored():
                 assert self.open_look
-                self.certificates.append(Certificate(self.open_look, record, len(self.rounds) - 1))
+                self.certificates.append(Certificate(self.open_look, record, after_round=len(self.rounds) - 1))
                 self.open_look = None
             case Stop():
-                self.stop, self.stopped_after = record, len(self.rounds) - 1
+                self._stop(record)
             case _:
                 self.open_round[type(record)] = record
+        self.records.append(record)
+
+    def _configure(self, record: Configured) -> None:
+        self.configured, self.config = record, Config.model_validate_json(record.config)
+        if not self.records:
+            self.first_epsilon = self.config.epsilon
+        only_budget = all(key.startswith("budget.") for key in record.changed)
+        if only_budget and self.stop and self.stop.reason != "budget":
+            return  # the reason for stopping still holds
+        self.stop = None
+        self.changed_at = len(self.rounds) + 1 if Queried in self.open_round else len(self.rounds)
+
+    def _close_round(self, measured: Measured) -> None:
+        steps: list = [self.open_round.pop(kind) for kind in (Plan, Ranked, Sampled, Queried, Trained)]
+        plan, ranked, sampled, queried, trained = steps
+        n_before = self.rounds[-1].n_traces if self.rounds else 0
+        n_traces = n_before + sampled.n_solved + queried.n_kept
+        self.rounds.append(Round(plan, ranked, sampled, queried, trained, measured, n_traces))
+        self.next_phase = plan.phase + 1
+
+    def _stop(self, stop: Stop) -> None:
+        self.stops.append(stop)
+        self.stop, self.stopped_after = stop, len(self.rounds) - 1
+        if self.certificates[-1].look.phase == self.next_phase:  # a recheck was all that this phase needed
+            self.next_phase += 1
+
+    @property
+    def edition(self) -> Edition:
+        """Today's prompts."""
+        return self.editions[-1]
 
     @property
     def current(self) -> list[Round]:
@@ -264,19 +322,3 @@ class History:
         budget = self.config.budget
         limit, count = (budget.rollouts, "n_reference") if self.config.reference else (budget.traces, "n_cot")
         return None if limit is None else max(0, limit - int(self.total(count)))
-
-    def certificate_of(self, members: tuple[int, ...]) -> Certificate | None:
-        wanted = (self.edition.number, members)
-        return next((c for c in reversed(self.certificates) if (c.look.edition, c.look.members) == wanted), None)
-
-    @property
-    def latest(self) -> Certificate | None:
-        """The look that the result reports."""
-        return self.certificates[self.stop.look if self.stop else -1] if self.certificates else None
-
-    @property
-    def serving(self) -> Certificate | None:
-        """The look at the run's model. A certified model stays until a later one is certified."""
-        if self.latest and self.latest.holds:
-            return self.latest
-        return next((c for c in reversed(self.certificates) if c.holds), self.latest if self.stop else None)

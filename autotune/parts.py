@@ -36,10 +36,11 @@ class Parts:
     config: Config
     identities: Mapping[str, str]
     models: Callable[[int], Model]  # the run's, by the round that trained them
+    first_epsilon: float | None = None  # the run's, if it has begun
 
     @cached_property
     def curriculum(self) -> Curriculum:
-        return build_curriculum(self.config)
+        return build_curriculum(self.config, self.first_epsilon)
 
     @cached_property
     def problem(self) -> Problem:

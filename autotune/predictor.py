@@ -12,6 +12,7 @@ import numpy as np
 
 from autotune import draws
 from autotune.config import Config
+from autotune.files import digests, require_digest
 from autotune.history import UNTRAINED
 from autotune.panel import Panel
 from autotune.parts import Parts
@@ -70,11 +71,14 @@ class Predictor:
             "config": self.config.model_dump(mode="json", exclude={"student": {"server"}}),
             "identities": self.identities,
             "members": self.members,
+            "files": digests(folder),
         }
         (folder / "predictor.json").write_text(json.dumps(saved, indent=1))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         saved = json.loads((folder / "predictor.json").read_text())
+        for name, expected in saved.get("files", {}).items():
+            require_digest(folder / name, expected)
         folders = {model: None if model == UNTRAINED else folder / str(model) for model in saved["members"]}
         return cls(Config.model_validate(saved["config"]), saved["identities"], saved["members"], folders)

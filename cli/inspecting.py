@@ -15,13 +15,13 @@ def status(
     run: Annotated[str | None, Argument(metavar="[RUN]", help="Default: all runs.")] = None, as_json: Json = False
 ) -> None:
     """Show how a run stands, or list all runs."""
-    from autotune.storage.result import result_of
-    from autotune.storage.run import Run, all_runs
+    from autotune.storage.result import home_status, result_of
+    from autotune.storage.run import Run
 
     if run:
         emit(result_of(Run.open(run)), as_json, summaries.summary)
     else:
-        emit([result_of(Run.open(path)) for path in all_runs()], as_json, summaries.listing)
+        emit(home_status(), as_json, summaries.listing)
 
 
 def audit(

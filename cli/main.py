@@ -29,8 +29,10 @@ def main() -> None:
         app()
     except AutoTuneError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except (OSError, sqlite3.Error) as error:
-        _fail(f"{error}. Finished steps and bought traces are safe: put this right, and run the command again.", 1)
+    except OSError as error:
+        _fail(f"{error}. Finished steps are kept: put this right, and run the command again.", 1)
+    except sqlite3.Error as error:
+        _fail(f"The trace store cannot be used: {error}. If it is damaged, restore it from a copy.", 1)
 
 
 def _fail(message: str, status: int) -> None:

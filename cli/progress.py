@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from autotune.cli.output import at_most, dollars, duration, percent, working
+from autotune.cli.output import at_most, dollars, duration, percent, printable, working
 from autotune.cli.summaries import sides
 from autotune.history import Edition, Measured, Plan, Scored
 from autotune.storage.notes import prompt_notes
@@ -42,7 +42,7 @@ class Display(Watcher):
         history, name = run.history, run.config.name
         match history.records[-1]:
             case Edition() as edition:
-                self._say("\n".join([f"{name}: prompts: {sides(edition)}", *prompt_notes(run.config, edition)]))
+                self._say("\n".join([f"{name}: prompts: {sides(edition)}", *prompt_notes(edition)]))
             case Measured() as measured:
                 count, unit = ("n_reference", "rollouts") if run.config.reference else ("n_cot", "traces")
                 spent = f"{history.total(count):,} {unit}" + (
@@ -53,8 +53,11 @@ class Display(Watcher):
             case Scored() as scored:
                 self._say(f"{name}: look {len(history.certificates)}: error at most {at_most(scored.error_bound)}")
 
+    def warned(self, text: str) -> None:
+        self._say(text)
+
     def _say(self, text: str) -> None:
-        self.console.print(text)
+        self.console.print(printable(text))
         self.said_at = time.monotonic()
 
 

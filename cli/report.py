@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import polars as pl
 
+from autotune.certificate import served
 from autotune.cli import plots, summaries
 from autotune.cli.output import dollars, percent
 from autotune.config_file import flatten
@@ -124,13 +125,13 @@ def _own(run: Run) -> tuple[int, list[dict[str, Any]]]:
 
 
 def _failures(run: Run) -> tuple[int, list[dict[str, Any]]]:
-    rounds = run.history.current if run.editions else []
-    if not rounds:
+    history = run.history
+    if not history.rounds:
         return 0, []
-    members = run.history.latest.look.members if run.history.stop and run.history.latest else rounds[-1].members
-    round = next(round for round in reversed(rounds) if round.members == members)
+    members = best.look.members if history.stop and (best := served(history)) else history.rounds[-1].members
+    round = next(round for round in reversed(history.rounds) if round.members == members)
     wrong = run.by_round[round.plan.round, Measured].table("measurements").with_row_index().filter(~pl.col("correct"))
-    prompts = run.prompts("validation").take(wrong["index"][:SAMPLES].to_list())
+    prompts = run.prompts("validation", round.plan.edition).take(wrong["index"][:SAMPLES].to_list())
     return len(wrong), [
         {
             "prompt": pack(prompt.input)[0],

@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from autotune.flows.grade import Grade
     from autotune.flows.plan import Estimate
     from autotune.history import Edition
-    from autotune.storage.result import Result
+    from autotune.storage.result import Damaged, Result
 
 _WHY = {
+    "certificate_too_small": "So few held-out prompts can certify no less: add prompts, or raise epsilon.",
     "phases_done": "It ran all its phases.",
     "budget": "Its budget is spent: raise it and run again to go on.",
     "pool_exhausted": "The pool has no more prompts worth buying: add some and run again.",
@@ -52,6 +53,7 @@ def costs(result: "Result") -> list[tuple[str, str]]:
         ("student rollouts", f"{result.n_student:,} to screen, {result.n_eval:,} to evaluate", True),
         ("Acc_x ≥ 3/5", f"on {percent(result.share_accurate)} of prompts", result.pass_at_k),
         ("pass@k", ", ".join(f"{k}: {percent(share)}" for k, share in result.pass_at_k.items()), result.pass_at_k),
+        ("the bound is for", str(result.population), result.population),
         ("phases", f"{len(result.phases)}, in {duration(result.seconds)}", True),
     ]
     return [(name, text) for name, text, applies in rows if applies]
@@ -69,16 +71,20 @@ def summary(result: "Result") -> str:
     return "\n".join([f"{result.name}: {verdict(result)}", details, *remarks(result)])
 
 
-def listing(results: Sequence["Result"]) -> str:
-    rows = [
-        (r.name, r.method, r.stop_reason or "unfinished", at_most(r.error_bound), f"{r.n_cot:,}", dollars(r.usd))
-        for r in results
-    ]
-    return (
-        table(("run", "method", "state", "bound", "traces", "spent"), rows)
-        if rows
-        else "No runs yet. Try `autotune demo`."
-    )
+def listing(runs: Sequence["Result | Damaged"]) -> str:
+    from autotune.storage.result import Damaged
+
+    if not runs:
+        return "No runs yet. Try `autotune demo`."
+    rows, damage = list[tuple[str, ...]](), []
+    for run in runs:
+        if isinstance(run, Damaged):
+            rows.append((run.name, "-", "damaged", "-", "-", "-"))
+            damage.append(run.damage)
+        else:
+            state = run.stop_reason or "unfinished"
+            rows.append((run.name, run.method, state, at_most(run.error_bound), f"{run.n_cot:,}", dollars(run.usd)))
+    return "\n".join([table(("run", "method", "state", "bound", "traces", "spent"), rows), *damage])
 
 
 def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
@@ -164,4 +170,5 @@ def findings(audit: "Audit") -> str:
         lines
         + [f"  checked      {text}" for text in audit.checked]
         + [f"  not checked  {text}" for text in audit.unchecked]
+        + [f"  note         {text}" for text in audit.notes]
     )

@@ -10,11 +10,17 @@ from typing import TypedDict
 import polars as pl
 
 from autotune.errors import RecordError
-from autotune.files import digest, home
+from autotune.files import digest, digests, home
+from autotune.flows.auditing.checks import Broken, is_same
+from autotune.flows.auditing.decisions import Decisions
+from autotune.flows.auditing.invariants import Invariants
 from autotune.flows.auditing.replay import Replay
-from autotune.flows.auditing.rules import Broken, Rules, is_same
-from autotune.storage.journal import FORMAT, SEAL, Journal, digests
+from autotune.flows.prepare import current_versions
+from autotune.history import Configured, code_of
+from autotune.storage.journal import FORMAT, SEAL, Journal, Step
 from autotune.storage.mirror import Mirror, points_of
+from autotune.storage.notes import RENEWED
+from autotune.storage.prompts.distinct import problem_ids
 from autotune.storage.run import Run
 
 
@@ -30,6 +36,7 @@ class Audit:
     failures: list[Failure] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def audit(run: str | Path, replay: int = 0, run_code: bool = False, mlflow: bool = True) -> Audit:
@@ -61,6 +68,7 @@ def _broken_seals(path: Path) -> Iterator[Failure]:
         try:
             seal = json.loads((folder / SEAL).read_text())
             sealed, found = dict(seal["files"]), digests(folder)
+            del found[SEAL]
             is_chained = (
                 seal["previous"] == previous
                 and folder.name.startswith(f"{number:06}-")
@@ -84,15 +92,28 @@ def _broken_seals(path: Path) -> Iterator[Failure]:
         previous = digest(folder / SEAL)
 
 
+def _by_this_code(steps: list[Step]) -> list[Step]:
+    code, matches, found = code_of(current_versions()), False, []
+    for step in steps:
+        if isinstance(step.record, Configured):
+            matches = step.record.code == code
+        if matches:
+            found.append(step)
+    return found
+
+
 def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) -> None:
-    run, replay = Run(journal.path), Replay(n_replayed, journal.steps if n_replayed else [])
+    ours = _by_this_code(journal.steps)
+    run, replay, is_ours = Run(journal.path), Replay(n_replayed, ours if n_replayed else []), set(ours)
     may_verify = may_replay = True
     for step in journal.steps:
         if run.history.records and not run_code:
             may_verify = run.config.verifier.kind != "python"
             may_replay = may_verify and not any(getattr(run.config.student, key, None) for key in ("class_", "server"))
         try:
-            Rules(run, step, may_verify).check()
+            Invariants(run, step).check()
+            if step in is_ours:
+                Decisions(run, step, may_verify).check()
             if may_replay:
                 replay.check(run, step)
         except (Broken, RecordError, ValueError, LookupError, TypeError, pl.exceptions.PolarsError) as error:
@@ -103,29 +124,53 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
             return
         run.journal.steps.append(step)
         run.absorb(step)
+    report.notes += _notes(run)
     report.checked += [
-        "every round's plan, acceptance and ABORT, from the recorded ranks, weights and draws",
         "every count, the dollars and the budget",
         "that only pool prompts were screened, bought and trained on",
         f"the bound of each of {len(run.history.certificates)} looks, and their spending of delta",
     ]
-    verdicts = "that each trace and each held-out answer gets the recorded verdict"
-    (report.checked if may_verify else report.unchecked).append(
-        verdicts + ": the verifier is code that the run names (--run-code)" * (not may_verify)
-    )
+    n_others = len(journal.steps) - len(ours)
+    if n_others:
+        report.unchecked.append(
+            f"the decisions and verdicts of {n_others:,} of the {len(journal.steps):,} steps: other code made them, "
+            "and only that version can make them again"
+        )
+    if ours:
+        where = ", in the other steps" if n_others else ""
+        report.checked.append(f"each plan, acceptance and ABORT, from the recorded ranks, weights and draws{where}")
+        verdicts = f"that each trace and each held-out answer gets the recorded verdict{where}"
+        if may_verify:
+            report.checked.append(verdicts)
+        else:
+            report.unchecked.append(f"{verdicts}: the verifier is code that the run names (--run-code)")
     if replay.n_replayed:
         report.checked.append(
             f"the stored models' answers on {replay.n_replayed:,} prompts, of which {replay.n_differing} differ"
         )
     else:
-        report.unchecked.append(
-            f"that the stored models give the recorded answers (--replay N{' --run-code' * (not may_replay)})"
-        )
+        how = "--replay N" if may_replay else "--replay N --run-code"
+        version = "" if ours else ", with the version that made them"
+        report.unchecked.append(f"that the stored models give the recorded answers ({how}{version})")
     report.unchecked.append(
         "that the models were trained as recorded, and that the provider's bill is what it reported"
     )
     if not run.history.stop:
         report.unchecked.append("the run's end: it has not stopped, or its last steps are gone")
+
+
+def _notes(run: Run) -> Iterator[str]:
+    """What is in order, and still limits what the bound says."""
+    for certificate in run.history.certificates:
+        if certificate.look.renewed_delta:
+            yield f"Look {certificate.look.number} renewed delta, as format 1 did. {RENEWED}"
+    if run.editions and run.config.prompts and not run.history.edition.ignores_spelling:
+        pool, held_out = (problem_ids(run.editions[-1].table(side)["prompt"], True) for side in ("pool", "certificate"))
+        if n_leaked := held_out.is_in(pool.implode()).sum():
+            yield (
+                f"{n_leaked:,} certificate prompts are also in the pool in another spelling, so the bound may be too "
+                "low. A run with a new name keeps a prompt's spellings on one side."
+            )
 
 
 def _compare_with_mlflow(run: Run, report: Audit) -> None:
@@ -144,9 +189,9 @@ def _compare_with_mlflow(run: Run, report: Audit) -> None:
     points, is_current = points_of(run), name == run.journal.steps[-1].folder.name
     if not any(step.folder.name == name and step.digest == head for step in run.journal.steps):
         report.failures.append({"file": f"steps/{name}/{SEAL}", "rule": "its digest must be the one that MLflow holds"})
-    elif not (is_current and run.history.stop):
+    elif not (is_current and run.history.stop and run.history.configured.code == code_of(current_versions())):
         report.checked.append(f"that MLflow holds the digest of step {name}")
-        report.unchecked.append("MLflow's metrics: the run or its mirror has not finished")
+        report.unchecked.append("MLflow's metrics: the run or its mirror has not finished, or other code wrote them")
     elif len(found) != len(points) or not all(is_same(value, points.get(point)) for point, value in found):
         report.failures.append({"file": "MLflow", "rule": "its metrics must be the record's, one point a phase"})
     else:

@@ -37,8 +37,8 @@ Trained by AutoTune with the `{method}` method, on {n_cot:,} teacher traces and 
 Its error is at most **{bound:.2%}**, {verdict} the target of {epsilon:.2%}. It failed {n_wrong:,} of {n_holdout:,}
 held-out prompts, and this is the one-sided Clopper-Pearson bound at level {level:.3g} (delta = {delta} over all looks).
 
-The bound speaks of greedy decoding, judged by the `{verifier}` verifier, on prompts drawn like those with the digest
-`{digest}`, and of nothing else. The run's record ends with the digest `{head}`.
+The bound speaks of greedy decoding, judged by the `{verifier}` verifier, on {population}, and of nothing else.
+The prompts have the digest `{digest}`, and the run's record ends with the digest `{head}`.
 
 ## Use
 
@@ -162,13 +162,14 @@ def model_card(tuned: Tuned, template: str | None) -> str:
         front=f"base_model: {json.dumps(base)}\n" if base and not Path(base).is_absolute() else "",
         **{name: getattr(result, name) for name in ("name", "method", "n_cot", "n_reference", "delta")},
         bound=scored.error_bound,
-        verdict="which meets" if tuned.certificate.holds else "which does **not** meet",
-        epsilon=look.epsilon,
+        verdict="which meets" if result.certified else "which does **not** meet",
+        epsilon=result.epsilon,
         n_wrong=scored.n_wrong,
         n_holdout=look.n_holdout,
         level=look.look_delta,
         verifier=run.config.verifier.kind,
-        digest=run.edition(look.edition).digest,
+        population=result.population,
+        digest=run.history.editions[look.edition].digest,
         head=run.journal.steps[-1].digest,
         template=f", inside the template `{json.dumps(template)}`" if template else "",
     )

@@ -5,7 +5,8 @@ import math
 import os
 from pathlib import Path
 
-from autotune.certificate import look_delta, most_wrong
+from autotune.bounds import most_wrong
+from autotune.certificate import look_delta
 from autotune.errors import InputError
 from autotune.storage.prompts.cells import fold
 from autotune.storage.prompts.distinct import slots

@@ -48,7 +48,7 @@ def launch(
         prepared = prepare(run, config, read_prompts, services.start if services else lambda: None)
         if prepared.has_work(run):
             with mapper_for(config.workers) as mapper:
-                job = Job(run, mapper, [watcher] if watcher else [])
+                job = Job(run, mapper, [watcher or Watcher()])
                 (advance(job, prepared) if services is None else _tracked(job, prepared, services))
             run.journal.discard("*")
         elif services and not _is_mirrored(run):

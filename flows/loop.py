@@ -1,10 +1,12 @@
 """The phase loop. Every method is this loop; its curriculum says what each round does."""
 
-from autotune.curricula import Certify
+from autotune import certificate
 from autotune.flows.prepare import Prepared
 from autotune.history import Look, Plan
+from autotune.storage.notes import certificate_notes
+from autotune.storage.prompts.enlarging import enlargement
 from autotune.storage.run import Run
-from autotune.tasks.certify import bar, certify, next_look
+from autotune.tasks.certify import certify, look_table
 from autotune.tasks.job import Done, Job
 from autotune.tasks.measure import measure
 from autotune.tasks.query import query
@@ -14,15 +16,19 @@ from autotune.tasks.train import train
 
 
 def phase_loop(job: Job) -> None:
-    while not job.run.history.stop:
-        job.record(next_move(job.run))
+    run = job.run
+    while certificate.has_work(run.history):
+        if reading := enlargement(run, run.history, run.parts.curriculum):
+            job.record(Done(*reading))
+        job.warn(certificate_notes(run.history))
+        job.record(next_move(run))
         carry_out(job)
 
 
 def next_move(run: Run) -> Done:
     """A round, a look at the certificate, or a stop. It is recorded before anything is done about it."""
-    move = run.parts.curriculum.next(run.history, bar(run))
-    return next_look(run, move.members) if isinstance(move, Certify) else Done(move)
+    move = certificate.due_look(run.history) or run.parts.curriculum.next(run.history)
+    return Done(move, {"look": look_table(run)} if isinstance(move, Look) else {})
 
 
 def carry_out(job: Job) -> None:
@@ -44,6 +50,9 @@ def advance(job: Job, prepared: Prepared) -> None:
     if prepared.configured:
         if prepared.configured.raised:  # shards that were ranked without the reopened prompts
             job.run.journal.discard("rank*")
+        if job.run.history.records and prepared.configured.code != job.run.history.configured.code:
+            for step in ("rank", "sample", "measure", "certify"):  # shards that other code has judged
+                job.run.journal.discard(f"{step}*")
         job.record(Done(prepared.configured))
     job.run.parts = prepared.parts  # with the student that has been loaded already
     carry_out(job)  # on the prompts that it began with

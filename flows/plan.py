@@ -1,5 +1,6 @@
 """Check everything and estimate, before spending."""
 
+import copy
 import math
 import time
 import uuid
@@ -14,12 +15,13 @@ from autotune.config_file import ConfigSource, load_config
 from autotune.errors import InputError
 from autotune.files import home
 from autotune.flows.prepare import Prepared, prepare
-from autotune.history import UNTRAINED, Edition
+from autotune.history import UNTRAINED, History
 from autotune.parts import Parts
 from autotune.problems import Drawn
 from autotune.protocols import Errand, PromptSet
 from autotune.sources.local import Local
-from autotune.storage.notes import prompt_notes
+from autotune.storage.notes import certificate_notes, prompt_notes
+from autotune.storage.prompts.enlarging import enlargement
 from autotune.storage.run import Run, StoredPrompts, runs_folder
 from autotune.storage.trace_store import StoreLedger
 from autotune.types import Prompt, Request
@@ -54,7 +56,8 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     loaded = load_config(config, overrides)
     run = Run(runs_folder() / loaded.name).refresh()
     prepared = prepare(run, loaded)
-    parts, (edition, pool) = prepared.parts, _pool(run, prepared)
+    parts, (history, pool) = prepared.parts, _preview(run, prepared)
+    edition = history.edition
     prompts = pool.take(range(min(len(pool), max(pilot, 256))))
     least, most = _traces(parts, len(pool))
     rate = _screening_rate(parts, prompts)
@@ -74,7 +77,7 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
         edition.n_owned,
     )
     estimate = Estimate(loaded.name, loaded.method, loaded.epsilon, *sizes, least, most, rate, rollouts / rate)
-    estimate.notes += prompt_notes(loaded, edition)
+    estimate.notes += [*certificate_notes(history), *prompt_notes(edition)]
     if isinstance(loaded.teacher, RecordedTeacher) and loaded.method != "answer-only":
         prompts, n_sampled = [prompt for prompt in prompts if prompt.trace], len(prompts)
         if len(prompts) < n_sampled:
@@ -92,13 +95,20 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     return estimate
 
 
-def _pool(run: Run, prepared: Prepared) -> tuple[Edition, PromptSet]:
-    if not prepared.reading:
-        return run.history.edition, run.prompts("pool")
-    edition, tables = prepared.reading
-    if tables:
-        return edition, StoredPrompts(tables["pool"].lazy(), edition.n_pool)
-    return edition, Drawn(prepared.parts.problem, "pool", edition.n_pool)
+def _preview(run: Run, prepared: Prepared) -> tuple[History, PromptSet]:
+    """The history and the pool that a run would begin its work with."""
+    history, reading = copy.deepcopy(run.history), prepared.reading
+    if prepared.configured:
+        history.add(prepared.configured)
+    if reading:
+        history.add(reading.edition)
+    if larger := enlargement(run, history, prepared.parts.curriculum, reading):
+        history.add((reading := larger).edition)
+    if not reading:
+        return history, run.prompts("pool")
+    if reading.tables:
+        return history, StoredPrompts(reading.tables["pool"].lazy(), reading.edition.n_pool)
+    return history, Drawn(prepared.parts.problem, "pool", reading.edition.n_pool)
 
 
 def _traces(parts: Parts, n_pool: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import autotune
-from autotune import draws, flows, storage, tasks
+from autotune import certificate, draws, flows, storage, tasks
 from autotune.config import Config
 from autotune.files import digest
 from autotune.history import Configured
@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
     reading: Reading | None
 
     def has_work(self, run: Run) -> bool:
-        return bool(self.configured or self.reading or not run.history.stop)
+        return bool(self.configured or self.reading or certificate.has_work(run.history))
 
 
 def prepare(
@@ -40,10 +40,10 @@ def prepare(
     identities = identify(config, history.config, json.loads(old.identities)) if old else identify(config, None, {})
     changed = changed_keys(history, config, identities) if old else ()
     is_same = old is not None and not changed and identities == json.loads(old.identities)
-    parts = run.parts if is_same else Parts(config, identities, run.model)
+    parts = run.parts if is_same else Parts(config, identities, run.model, history.first_epsilon if old else None)
     last = run.editions[-1] if run.editions else None
     reading = read_edition(parts, last) if read_prompts or config.problem or not last else None
-    if is_same and history.stop and not reading:
+    if is_same and not reading and not certificate.has_work(history):
         return Prepared(parts, None, None)
     source = parts.source
     if not is_same:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from autotune.certificate import served
 from autotune.errors import InputError
 from autotune.history import Certificate
 from autotune.predictor import Prediction, Predictor
@@ -24,16 +25,15 @@ class Tuned:
 
     @property
     def certificate(self) -> Certificate:
-        if (serving := self.run.history.serving) is None:
+        if (serving := served(self.run.history)) is None:
             raise InputError(f"The run has no finished model yet. Let it finish: autotune resume {self.run.path}")
         return serving
 
     @cached_property
     def predictor(self) -> Predictor:
         run, members = self.run, self.certificate.look.members
-        return Predictor(
-            run.config, run.parts.identities, members, {model: run.model_folder(model) for model in members}
-        )
+        config = run.config.model_copy(update={"epsilon": run.history.first_epsilon})  # which fixed the vote's size
+        return Predictor(config, run.parts.identities, members, {model: run.model_folder(model) for model in members})
 
     def predict(
         self,

@@ -31,13 +31,12 @@ RAISABLE = ("teacher.attempts", "teacher.max_tokens", "reference.max_tokens", "r
 
 def changed_keys(history: History, config: Config, identities: Mapping[str, str]) -> tuple[str, ...]:
     """The keys that differ from the run's. Raises `InputError` if the run cannot go on with one of them."""
-    old, new = (flatten(c.model_dump(mode="json")) for c in (history.config, config))
-    changed = tuple(key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
+    old, new, changed = _flat(history.config), _flat(config), differing_keys(history.config, config)
     grows, unused = build_curriculum(history.config).can_tighten, not history.total("n_asked")
     faults = [
         f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in changed
-        if not (_allowed(key, old.get(key), new.get(key), grows) or (unused and _is_about_asking(key)))
+        if not (_allowed(history, key, old.get(key), new.get(key), grows) or (unused and _is_about_asking(key)))
     ]
     was = json.loads(history.configured.identities)
     edited = {part for part in was if was[part] != identities.get(part)}
@@ -52,9 +51,18 @@ def changed_keys(history: History, config: Config, identities: Mapping[str, str]
     return changed
 
 
-def _allowed(key: str, old: Any, new: Any, grows: bool) -> bool:
+def differing_keys(before: Config, after: Config) -> tuple[str, ...]:
+    old, new = _flat(before), _flat(after)
+    return tuple(key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    return flatten(config.model_dump(mode="json"))
+
+
+def _allowed(history: History, key: str, old: Any, new: Any, grows: bool) -> bool:
     if key == "epsilon":
-        return grows and new < old
+        return grows or new >= history.first_epsilon
     if key == "phases":
         return grows and old is not None and (new is None or new > old)
     if key in RAISABLE:

@@ -1,25 +1,26 @@
 """A run folder as an append-only chain of steps.
 
 A step is a folder, `steps/000012-ranked/`, that appears by one rename and never changes. Its
-`seal.json` holds the digest of each of its files and of the seal before it.
+`seal.json` holds the digest of each of its files and of the seal before it. No file is used
+before it has been checked against its seal.
 """
 
 import json
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
 import polars as pl
 
 from autotune.errors import RecordError
-from autotune.files import digest, sync
+from autotune.files import digest, digests, require_digest, sync
 from autotune.history import Record
 from autotune.storage import tables
 
-FORMAT = 1
+FORMAT = 2
 SEAL = "seal.json"
 KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
@@ -34,49 +35,73 @@ def scan_table(path: Path) -> pl.LazyFrame:
 
 
 @dataclass(frozen=True)
+class Seal:
+    folder: Path
+    format: int
+    previous: str | None  # the digest of the seal before it
+    files: dict[str, str]  # digests, by path within the step
+    digest: str  # its own, which stands for this step and all before it
+    verified: set[str] = field(default_factory=set)
+
+    def path(self, name: str) -> Path:
+        """Of a file or folder of the step, once it has been found whole."""
+        if name not in self.verified:
+            for file, sealed in self.files.items():
+                if name in (file, file.partition("/")[0]):
+                    require_digest(self.folder / file, sealed)
+            if not (self.folder / name).exists() and name.endswith(".parquet"):
+                raise RecordError(f"{self.folder / name} is missing. Restore it from a copy.")
+            self.verified.add(name)
+        return self.folder / name
+
+
+@dataclass(frozen=True)
 class Step:
     folder: Path
     record: Record
     finished_at: float
     seconds: float
+    seal: Seal = field(compare=False)
 
     def scan(self, name: str) -> pl.LazyFrame:
-        return scan_table(self.folder / f"{name}.parquet")
+        return scan_table(self.seal.path(f"{name}.parquet"))
 
     def table(self, name: str, *columns: str) -> pl.DataFrame:
-        try:
-            return self.scan(name).select(*columns or [pl.all()]).collect()
-        except (OSError, pl.exceptions.PolarsError) as error:
-            raise RecordError(f"{self.folder / name}.parquet is missing or damaged. Restore it from a copy.") from error
+        return self.scan(name).select(*columns or [pl.all()]).collect()
 
     @property
     def digest(self) -> str:
-        """It stands for this step and all before it."""
-        return digest(self.folder / SEAL)
-
-
-def digests(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and path != folder / SEAL)
-    return {path.relative_to(folder).as_posix(): digest(path) for path in files}
+        return self.seal.digest
 
 
 def write_seal(folder: Path, previous: str | None) -> None:
-    seal = {"format": FORMAT, "previous": previous, "files": digests(folder)}
-    (folder / SEAL).write_text(json.dumps(seal, indent=1))
+    files = {name: file_digest for name, file_digest in digests(folder).items() if name != SEAL}
+    (folder / SEAL).write_text(json.dumps({"format": FORMAT, "previous": previous, "files": files}, indent=1))
 
 
-def read_step(folder: Path) -> Step:
+def read_seal(folder: Path) -> Seal:
     try:
-        version = json.loads((folder / SEAL).read_text())["format"]
-        if version > FORMAT:
+        fields = json.loads((folder / SEAL).read_text())
+        if (version := fields["format"]) > FORMAT:
             raise RecordError(
                 f"{folder / SEAL} has format {version}, and this version reads {FORMAT}. Upgrade AutoTune."
             )
-        row = scan_table(folder / "record.parquet").collect().row(0, named=True)
+        seal = Seal(folder, version, fields["previous"], dict(fields["files"]), digest(folder / SEAL))
+        if version < 1 or "record.parquet" not in seal.files:
+            raise ValueError("it is no seal")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise RecordError(f"{folder / SEAL} is damaged ({error}). Restore it from a copy.") from error
+    return seal
+
+
+def read_step(folder: Path) -> Step:
+    seal = read_seal(folder)
+    try:
+        row = scan_table(seal.path("record.parquet")).collect().row(0, named=True)
         record = tables.record_of(KINDS[folder.name.partition("-")[2]], row)
-        return Step(folder, record, row["finished_at"], row["seconds"])
-    except (OSError, ValueError, LookupError, TypeError, pl.exceptions.PolarsError) as error:
-        raise RecordError(f"{folder} is damaged: its seal.json or record.parquet cannot be read ({error}).") from error
+        return Step(folder, record, row["finished_at"], row["seconds"], seal)
+    except (ValueError, LookupError, TypeError, pl.exceptions.PolarsError) as error:
+        raise RecordError(f"{folder} is damaged: its record.parquet cannot be read ({error}).") from error
 
 
 class Journal:
@@ -93,7 +118,10 @@ class Journal:
         for folder in self.folders()[known:]:
             if not folder.name.startswith(f"{len(self.steps):06}-"):
                 raise RecordError(f"{folder.parent} lacks step {len(self.steps)}. Restore it from a copy.")
-            self.steps.append(read_step(folder))
+            step = read_step(folder)
+            if step.seal.previous != (self.steps[-1].digest if self.steps else None):
+                raise RecordError(f"{folder / SEAL}, or the seal before it, is damaged. Restore them from a copy.")
+            self.steps.append(step)
         return self.steps[known:]
 
     def scratch(self, name: str) -> Path:
@@ -123,5 +151,7 @@ class Journal:
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
         sync(folder.parent)
-        self.steps.append(Step(folder, record, now, seconds))
+        seal = read_seal(folder)
+        seal.verified.update(name.partition("/")[0] for name in seal.files)  # their digests were taken just now
+        self.steps.append(Step(folder, record, now, seconds, seal))
         return self.steps[-1]

@@ -11,7 +11,7 @@ import filelock
 
 from autotune.config_file import flatten
 from autotune.files import atomic, digest, home
-from autotune.history import Configured, Plan, Scored
+from autotune.history import Certificate, Configured, Look, Plan, Scored, Stop
 from autotune.storage.result import COUNTS, DOLLARS, phases_of
 from autotune.storage.run import Run
 
@@ -42,15 +42,29 @@ def points_of(run: Run) -> Points:
         totals = {name: total + phase[name] for name, total in totals.items()}
         values = phase | {f"total_{name}": total for name, total in totals.items()}
         points |= {(name, j): float(value) for name, value in values.items() if name != "phase" and value is not None}
-    certificates, j = iter(run.history.certificates), 0
-    for record in run.history.records:
-        j = record.phase if isinstance(record, Plan) else j
+    history = run.history
+    looks, j = iter(history.certificates), 0
+    for record in history.records:
+        if isinstance(record, Plan | Look) and record.phase is not None:
+            j = record.phase
         if isinstance(record, Scored) and j < len(phases):
-            look = (certificate := next(certificates)).look
-            values = {"error_bound": record.error_bound, "n_wrong": record.n_wrong, "n_holdout": look.n_holdout}
-            values |= {"look_delta": look.look_delta, "certified": certificate.holds}
-            points |= {(name, j): float(value) for name, value in values.items()}
+            own = next(looks)
+            points |= _look_points(own, own.bound <= own.look.epsilon, j)
+        if isinstance(record, Stop) and j < len(phases):  # the last word is the served model's
+            points |= _look_points(history.certificates[record.look], record.reason == "certified", j)
     return points
+
+
+def _look_points(certificate: Certificate, certified: bool, phase: int) -> Points:
+    look, scored = certificate.look, certificate.scored
+    values = {
+        "error_bound": scored.error_bound,
+        "n_wrong": scored.n_wrong,
+        "n_holdout": look.n_holdout,
+        "look_delta": look.look_delta,
+        "certified": certified,
+    }
+    return {(name, phase): float(value) for name, value in values.items()}
 
 
 def parameters_of(record: Configured) -> dict[str, str]:

@@ -5,26 +5,42 @@ from contextlib import suppress
 
 import polars as pl
 
-from autotune.certificate import look_delta, upper_bound
-from autotune.config import Config, OpenAI
+from autotune import certificate
+from autotune.config import OpenAI
 from autotune.errors import RecordError
-from autotune.history import Edition, Queried
+from autotune.history import Edition, History, Queried
 from autotune.storage import tables
 from autotune.storage.journal import Step, read_step
 from autotune.storage.run import Run, all_runs
 
+RENEWED = "This bound covers only the newer rows, which no earlier look had scored, and not the whole file."
+
 
 def notes(run: Run) -> list[str]:
-    found = [*prompt_notes(run.config, run.history.edition), *_source(run), *_student(run), *_model(run)]
-    return found + run.parts.curriculum.notes(run.history)
+    history = run.history
+    found = [*certificate_notes(history), *prompt_notes(history.edition), *_source(run), *_student(run)]
+    return found + run.parts.curriculum.notes(history)
 
 
-def prompt_notes(config: Config, edition: Edition) -> Iterator[str]:
-    if (least := upper_bound(0, edition.n_certificate, look_delta(config.delta, 1))) > config.epsilon:
+def certificate_notes(history: History) -> Iterator[str]:
+    epsilon, edition, best = history.config.epsilon, history.edition, certificate.served(history)
+    if (target := certificate.target(history)) > epsilon and not certificate.is_certified(history):
         yield (
-            f"The {edition.n_certificate:,} certificate prompts are too few to certify {100 * config.epsilon:.3g}%: "
-            f"a model that got them all right would be certified at {100 * least:.3g}%. Add prompts, or raise epsilon."
+            f"The {edition.n_certificate:,} certificate prompts are too few to certify {100 * epsilon:.3g}%. The run "
+            f"aims at {100 * target:.3g}%, which a model gets by failing none of them. Add prompts, or raise epsilon."
         )
+    for own in history.certificates:
+        look = own.look
+        if look.edition == edition.number and certificate.is_spent(own) and not look.failed_with:
+            yield (
+                f"On the changed prompts, the bound of the model that was certified before rose to "
+                f"{100 * own.bound:.3g}%. Its share of delta is spent, and certifying again takes a new one."
+            )
+    if best and best.look.renewed_delta:
+        yield f"{RENEWED} `autotune resume` scores the model on all of it."
+
+
+def prompt_notes(edition: Edition) -> Iterator[str]:
     if edition.n_left_out:
         yield (
             f"{edition.n_left_out:,} rows were left out: prompts that the holdout also has or that would have changed "
@@ -85,22 +101,12 @@ def _student(run: Run) -> Iterator[str]:
     if trainings and (last := trainings[-1]).n_too_long:
         yield f"{last.n_too_long:,} of {last.n_examples:,} examples exceed student.context_length: they were left out."
     yield from {f"In training, {trained.note}." for trained in trainings if trained.note}
-    if (latest := history.latest) and latest.scored.n_wrong:
-        scored = latest.scored
-        if scored.n_cut_off / scored.n_eval >= 0.25 * scored.n_wrong / latest.look.n_holdout:
+    if (best := certificate.served(history)) and best.scored.n_cut_off:
+        scored = best.scored
+        if scored.n_cut_off / scored.n_eval >= 0.25 * scored.n_wrong / best.look.n_holdout > 0:
             yield (
                 f"{scored.n_cut_off:,} of the student's {scored.n_eval:,} replies at the last look were cut off, and "
                 "count as wrong. The limit is a cause of the error: raise student.max_new_tokens, under a new name."
             )
     if n_faults := int(history.total("n_faults")):
         yield f"The verifier timed out or failed on {n_faults:,} prompts. They count as wrong, and were not bought."
-
-
-def _model(run: Run) -> Iterator[str]:
-    history = run.history
-    if (serving := history.serving) is None:
-        return
-    if serving is not history.latest:
-        yield f"The run's model is still the earlier one, certified at {100 * serving.scored.error_bound:.3g}%."
-    if (digest := run.edition(serving.look.edition).digest) != history.edition.digest:
-        yield f"The prompts have changed since the run's model was certified on those with the digest {digest}."

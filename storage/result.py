@@ -4,10 +4,12 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from autotune import certificate
+from autotune.errors import RecordError
 from autotune.history import History, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
 from autotune.storage.accounts import unrecorded_charges
 from autotune.storage.notes import notes, other_runs
-from autotune.storage.run import Run
+from autotune.storage.run import Run, all_runs
 
 COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
 DOLLARS = ("usd", "usd_standalone")
@@ -50,6 +52,7 @@ class Result:
     n_holdout: int | None = None
     n_wrong: int | None = None
     look_delta: float | None = None
+    population: str | None = None
     share_accurate: float | None = None
     pass_at_k: dict[str, float] = field(default_factory=dict)
     model: list[int] = field(default_factory=list)
@@ -61,11 +64,20 @@ class Result:
         return asdict(self)
 
 
+@dataclass
+class Damaged:
+    name: str
+    path: str
+    damage: str
+    stop_reason: None = None
+    certified: bool = False
+
+
 def phases_of(history: History) -> list[dict[str, Any]]:
-    """One object a phase. A look counts toward the phase before it, so that the phases add up to the totals."""
+    """One object a phase. Looks count toward them, so that the phases add up to the totals."""
     phases: list[dict[str, Any]] = []
     for record in history.records:
-        if isinstance(record, Plan) and record.phase == len(phases):
+        if isinstance(record, Plan | Look) and record.phase == len(phases):
             facts = {"phase": record.phase, "aborted": False} | dict.fromkeys((*_MEASURES, "n_solved"))
             phases.append(facts | dict.fromkeys(("n_selected", "n_comp", *COUNTS), 0) | dict.fromkeys(DOLLARS, 0.0))
         if isinstance(record, Ranked | Sampled | Queried | Measured | Scored) and phases:
@@ -108,16 +120,26 @@ def result_of(run: Run) -> Result:
     if run.editions:
         edition = history.edition
         result.n_prompts, result.prompts_digest, result.n_owned = edition.n_prompts, edition.digest, edition.n_owned
-    if latest := history.latest:
-        look, scored = latest.look, latest.scored
+    if served := certificate.served(history):
+        look, scored = served.look, served.scored
         result.error, result.error_bound = scored.n_wrong / look.n_holdout, scored.error_bound
-        result.certified = scored.error_bound <= config.epsilon
+        result.certified = certificate.is_certified(history)
         result.n_holdout, result.n_wrong, result.look_delta = look.n_holdout, scored.n_wrong, look.look_delta
         result.share_accurate = scored.share_accurate
         result.pass_at_k = {str(2**i): share for i, share in enumerate(scored.pass_at_k)}
         result.other_runs = other_runs(run, run.by_look[look.number, Look])
-    if serving := history.serving:
-        result.model = list(serving.look.members)
-        result.prompts_changed = run.edition(serving.look.edition).digest != history.edition.digest
+        result.model, result.population = list(look.members), certificate.population(config, look)
+        result.prompts_changed = look.edition != history.edition.number
     result.notes = notes(run) if run.editions else []
     return result
+
+
+def home_status() -> list[Result | Damaged]:
+    """Every run of the home. One that cannot be read is named, and does not hide the others."""
+    found: list[Result | Damaged] = []
+    for path in all_runs():
+        try:
+            found.append(result_of(Run.open(path)))
+        except RecordError as error:
+            found.append(Damaged(path.name, str(path), str(error)))
+    return found

@@ -34,7 +34,7 @@ from autotune.protocols import Model, PromptSet
 from autotune.sources.holdings import Holdings, Trace
 from autotune.storage import tables
 from autotune.storage.journal import Journal, Step
-from autotune.types import Prompt
+from autotune.types import Ints, Prompt
 
 _BLOCK = 1 << 14
 
@@ -54,6 +54,11 @@ class StoredPrompts:
         cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
         pieces = (self._block(int(blocks[a]))[offsets[a:b]] for a, b in zip(cuts, cuts[1:], strict=False))  # noqa: RUF007
         return [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
+
+
+@lru_cache(3)
+def _identifiers(edition: Step, side: Side) -> pl.DataFrame:
+    return edition.table(side, "id", "unit")
 
 
 def runs_folder() -> Path:
@@ -115,31 +120,32 @@ class Run:
             self.refresh()
             yield
 
-    def edition(self, number: int) -> Edition:
-        record = self.editions[number].record
-        assert isinstance(record, Edition)
-        return record
-
-    def prompts(self, side: Side) -> PromptSet:
-        edition = self.history.edition
+    def prompts(self, side: Side, number: int = -1) -> PromptSet:
+        """Of today's edition, unless `number` names another."""
+        edition = self.history.editions[number]
         if (edition.number, side) not in self._prompts:
             size = getattr(edition, f"n_{side}")
             self._prompts[edition.number, side] = (
                 Drawn(self.parts.problem, side, size)
                 if self.config.problem
-                else StoredPrompts(self.editions[-1].scan(side), size)
+                else StoredPrompts(self.editions[number].scan(side), size)
             )
         return self._prompts[edition.number, side]
 
     def identifiers(self, side: Side) -> pl.DataFrame:
         """The `id` and `unit` of each prompt, in order. Prompts of one unit are not independent."""
         if isinstance(drawn := self.prompts(side), Drawn):
-            ids = drawn.ids(range(len(drawn)))
+            ids = drawn.ids(np.arange(len(drawn)))
             return pl.DataFrame({"id": ids, "unit": ids})
-        return self.editions[-1].table(side, "id", "unit")
+        return _identifiers(self.editions[-1], side)
+
+    def ids_at(self, side: Side, positions: Ints) -> pl.Series:
+        if isinstance(drawn := self.prompts(side), Drawn):
+            return pl.Series(drawn.ids(positions))
+        return self.identifiers(side)["id"].gather(positions)
 
     def model_folder(self, model: int) -> Path | None:
-        return None if model == UNTRAINED else self.by_round[model, Trained].folder / "model"
+        return None if model == UNTRAINED else self.by_round[model, Trained].seal.path("model")
 
     def model(self, model: int) -> Model:
         return self.parts.student.load(self.model_folder(model))
@@ -162,7 +168,7 @@ class Run:
             self.by_round[len(history.rounds), type(record)] = step
         history.add(record)
         if isinstance(record, Configured):
-            self.parts = Parts(history.config, json.loads(record.identities), self.model)
+            self.parts = Parts(history.config, json.loads(record.identities), self.model, history.first_epsilon)
 
     def _hold(self, step: Step) -> None:
         holdings = self._holdings

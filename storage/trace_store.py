@@ -39,7 +39,10 @@ def connect(home: Path) -> sqlite3.Connection:
     home.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(home / "traces.lock"):
         connection = sqlite3.connect(home / "traces.db", timeout=120, isolation_level=None, check_same_thread=False)
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        try:
+            version = connection.execute("PRAGMA user_version").fetchone()[0]
+        except sqlite3.DatabaseError as error:
+            raise RecordError(f"{home / 'traces.db'} is damaged ({error}). Restore it from a copy.") from error
         if version > FORMAT:
             raise RecordError(
                 f"{home / 'traces.db'} has format {version}, and this version reads {FORMAT}. Upgrade AutoTune."

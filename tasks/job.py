@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from functools import wraps
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import polars as pl
 
-from autotune.files import atomic
+from autotune.errors import RunWarning
+from autotune.files import atomic, digest
 from autotune.history import Look, Plan, Record
 from autotune.storage.journal import scan_table, write_table
 from autotune.storage.run import Run
@@ -32,7 +34,7 @@ def in_process(work: Callable[..., T], run: Run, shards: Iterable[tuple]) -> Gen
 
 
 class Watcher:
-    """Told how a run is getting on. This one ignores it."""
+    """Told how a run is getting on. This one passes on warnings, and ignores the rest."""
 
     def began(self, run: Run, step: str) -> None: ...
 
@@ -41,14 +43,25 @@ class Watcher:
     def finished(self, run: Run) -> None:
         """A step has been added to the run's journal."""
 
+    def warned(self, text: str) -> None:
+        """Something that the user should know now, and not only at the end."""
+        warnings.warn(text, RunWarning, stacklevel=1)
+
 
 @dataclass
 class Job:
     run: Run
     map: Mapper = in_process
-    watchers: list[Watcher] = field(default_factory=list)
+    watchers: list[Watcher] = field(default_factory=lambda: [Watcher()])  # the first is the user's
     orchestrated: bool = False  # steps are Prefect tasks
     scratch: Path = field(init=False)  # of the step in hand
+    _said: set[str] = field(init=False, default_factory=set)
+
+    def warn(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._said:
+                self._said.add(text)
+                self.watchers[0].warned(text)
 
     def progress(self, done: int, total: int) -> None:
         for watcher in self.watchers:
@@ -61,17 +74,20 @@ class Job:
 
     def tables(self, work: Callable[..., pl.DataFrame], shards: Iterable[tuple]) -> Generator[pl.DataFrame]:
         """Map `work` over shards. Those that were finished before an interruption are not done again."""
-        return self.map(_cached, self.run, ((self.scratch / f"{i}.parquet", work, *s) for i, s in enumerate(shards)))
+        return self.map(_cached, self.run, ((self.scratch / str(i), work, *s) for i, s in enumerate(shards)))
 
 
 def _cached(run: Run, path: Path, work: Callable[..., pl.DataFrame], *shard: Any) -> pl.DataFrame:
-    if path.exists():
-        return scan_table(path).collect()
+    """A shard's table lies beside its digest, so one that is damaged is done again."""
+    table, checksum = path.with_suffix(".parquet"), path.with_suffix(".sha256")
+    if table.exists() and checksum.exists() and checksum.read_bytes() == digest(table).encode():
+        return scan_table(table).collect()
     started = time.monotonic()
     rows = work(run, *shard)
     if time.monotonic() - started > WORTH_KEEPING:
-        with atomic(path) as temporary:
+        with atomic(table) as temporary:
             write_table(rows, temporary)
+        checksum.write_text(digest(table))
     return rows
 
 

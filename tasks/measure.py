@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
-from autotune.certificate import lower_bound
+from autotune.bounds import lower_bound
 from autotune.history import Measured, Plan, Trained
 from autotune.panel import Replies
 from autotune.ranking import weighted_error

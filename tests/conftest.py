@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
@@ -10,6 +11,7 @@ from fake_openai import KEY, FakeOpenAI  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import autotune  # noqa: E402, F401  (turns telemetry off before any library is imported)
+from autotune.cli.main import main  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -73,3 +75,16 @@ def tiny_lm(tmp_path_factory):
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """The command in this process, where its imports are paid for once."""
+
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return invoke

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +9,14 @@ from pathlib import Path
 import polars as pl
 import pytest
 import toy
-from helpers import ROOT, automaton, run
+from helpers import automaton, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotune
 from autotune.errors import RecordError
 from autotune.files import digest
+from autotune.flows import prepare
 from autotune.storage.journal import write_seal
 from autotune.storage.mirror import Mirror
 from autotune.storage.run import Run
@@ -168,15 +168,48 @@ def test_a_later_format_is_refused_by_name(sound):
             autotune.load(path)
 
 
-def test_a_home_of_format_1_opens_audits_and_resumes(home):
-    with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:
-        archive.extractall(home, filter="data")
-    here = [f"folder={ROOT / 'tests'}"]
-    for name, expected in json.loads((home / "results.json").read_text()).items():
-        found = autotune.load(name).result.as_dict()  # which may have gained fields
-        for now, then in zip([found, *found["phases"]], [expected, *expected.pop("phases")], strict=True):
-            assert {field: now[field] for field in then} == then
-        assert autotune.audit(name).failures == []
-        assert autotune.resume(name, [*here, "budget.traces=2000"], track=False).n_cot > expected["n_cot"]
-        assert autotune.audit(name).failures == []
-    assert not toy.calls  # what the resumed run wanted was in the trace store
+@pytest.fixture
+def later_version(monkeypatch):
+    """A version with other constants, which reads answers otherwise."""
+    versions = prepare.current_versions() | {"code": "later"}
+    monkeypatch.setattr("autotune.flows.audit.current_versions", lambda: versions)
+    monkeypatch.setattr("autotune.curricula.growing.Counterexample.growth", 2.0)
+    monkeypatch.setattr("autotune.verifiers.simple.Exact.judge", lambda *_: "wrong")
+
+
+def test_an_honest_run_passes_the_audit_of_a_later_version(sound, later_version):
+    for path in sound:
+        report = autotune.audit(path, replay=10)
+        assert report.passed and "decisions and verdicts" in report.unchecked[0]
+        assert not any("verdict" in text or "plan" in text for text in report.checked)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "column"),
+    [
+        ("*-ranked/ranks", "id"),
+        ("*-ranked/record", "n_student"),
+        ("*-sampled/selected", "key"),
+        ("*-queried/asked", "key"),
+        ("*-queried/record", "n_cot"),
+        ("*-queried/record", "usd"),
+        ("*-trained/examples", "key"),
+        ("*-measured/measurements", "id"),
+        ("*-measured/record", "n_wrong"),
+        ("*-look/look", "id"),
+        ("*-look/record", "look_delta"),
+        ("*-look/record", "series"),
+        ("*-scored/verdicts", "correct"),
+        ("*-scored/record", "error_bound"),
+        ("*-stop/record", "reason"),
+    ],
+)
+def test_a_later_version_still_checks_counts_money_held_out_prompts_and_the_bound(
+    sound, later_version, pattern, column
+):
+    with copy_of(sound[0]) as path:
+        change_value(
+            [f for f in sorted(path.glob(f"steps/{pattern}.parquet")) if len(pl.read_parquet(f))][-1], column, 0
+        )
+        reseal(path)
+        assert not autotune.audit(path).passed

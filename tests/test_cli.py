@@ -13,21 +13,8 @@ import toy
 import typer
 from helpers import ROOT, cli
 
-from autotune.cli.main import app, main
+from autotune.cli.main import app
 from autotune.flows.services import Services
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """The command in this process, where its imports are paid for once."""
-
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return invoke
 
 
 def test_help_imports_nothing_heavy():

@@ -6,7 +6,7 @@ import toy
 from helpers import automaton, run
 
 import autotune
-from autotune.certificate import upper_bound
+from autotune.bounds import upper_bound
 from autotune.storage.notes import all_traces
 from autotune.storage.result import COUNTS
 from autotune.storage.run import Run
@@ -60,7 +60,8 @@ def test_a_boosted_run_of_a_perfect_student_aborts_harmlessly(prompts):
         ("phases_done", ["method=uniform", "phases=1", "weak_size=10"]),
         ("plateau", ["student.class=toy:Dunce", "method=uniform"]),
         ("weak_learner_failed", ["student.class=toy:Dunce", "method=autotune", "weak_size=16"]),
-        ("pool_exhausted", ["epsilon=0.0001"]),
+        ("certificate_too_small", ["epsilon=0.0001"]),
+        ("pool_exhausted", ["student.class=toy:Rote", "weak_size=1900"]),
         ("source_failing", ["teacher.kind=python", "teacher.function=toy:always_wrong"]),
     ],
 )
@@ -72,7 +73,7 @@ def test_each_stop_ends_with_a_look(reason, overrides, prompts):
         assert result.n_cot >= 1000
     if reason == "source_failing":
         assert result.n_cot <= 80 and "banana" in " ".join(result.notes)
-    if reason == "pool_exhausted":
+    if reason == "certificate_too_small":
         assert "too few to certify" in result.notes[0]
 
 

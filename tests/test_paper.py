@@ -13,7 +13,8 @@ from scipy.stats import binom
 
 import autotune
 from autotune import draws
-from autotune.certificate import look_delta, most_wrong, upper_bound
+from autotune.bounds import most_wrong, upper_bound
+from autotune.certificate import look_delta
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
 from autotune.history import Measured, Plan, Ranked, Sampled
 from autotune.problems import Drawn

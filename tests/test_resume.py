@@ -99,9 +99,7 @@ def test_a_second_process_is_refused_at_once(home):
         process.wait()
 
 
-@pytest.mark.parametrize(
-    "change", ["seed=1", "method=uniform", "epsilon=0.1", "delta=0.1", "problem.length=9", "split.validation=99"]
-)
+@pytest.mark.parametrize("change", ["seed=1", "method=uniform", "delta=0.1", "problem.length=9", "split.validation=99"])
 def test_a_change_that_would_make_past_work_stale_is_refused(change):
     before = substance(run(automaton()).path)
     with pytest.raises(InputError, match=f"{change.partition('=')[0]} was .* new name"):
@@ -142,7 +140,7 @@ class TestChangedPrompts:
         first = run(toy.config(prompts))
         second = run(toy.config(toy.write(prompts, toy.rows(3000) + toy.rows(100, start=3000, kinds=[0]))))
         assert (second.certified, second.n_cot) == (True, first.n_cot)
-        assert second.look_delta < first.look_delta  # too few are unscored for a fresh delta
+        assert second.look_delta == first.look_delta
 
     @pytest.mark.parametrize("method", ["counterexample", "uniform", "autotune"])
     def test_new_failures_are_bought_and_nothing_twice(self, method, prompts):
@@ -153,7 +151,7 @@ class TestChangedPrompts:
         second = run(config)
         assert second.n_cot == len(set(toy.calls)) == len(toy.calls) > first.n_cot
         assert self.sides(0).items() <= self.sides(1).items()
-        assert second.look_delta == 0.025 and second.n_holdout < 1000  # a fresh delta, on unscored prompts alone
+        assert second.look_delta < first.look_delta and second.n_holdout > 1300
         assert autotune.audit("toy").failures == []
         if method == "counterexample":
             assert all(int(prompt.split()[6].strip(",")) >= 3000 for prompt, _ in toy.calls[first.n_cot :])
@@ -169,14 +167,6 @@ class TestChangedPrompts:
         run(toy.config(prompts))
         assert toy.Memory.trained_on and not learned & set(toy.Memory.trained_on)
         assert autotune.audit("toy").failures == []
-
-    def test_a_certified_model_stays_until_a_later_one_is_certified(self, prompts):
-        first = run(toy.config(prompts))
-        toy.write(prompts, toy.rows(3000) + self.NEW)
-        second = run(toy.config(prompts), f"budget.traces={first.n_cot + 1}")
-        assert (second.certified, second.model, second.prompts_changed) == (False, first.model, True)
-        third = run(toy.config(prompts))
-        assert third.certified and third.model != first.model and not third.prompts_changed
 
 
 def test_dask_gives_the_same_run_also_when_a_worker_is_killed(monkeypatch):

@@ -100,6 +100,20 @@ class Dunce(Memory):
         pass
 
 
+class Rote(Memory):
+    """It knows only the very items that it was taught, however they are spelled."""
+
+    def generate(self, prompts):
+        return [self.traces.get(item_of(prompt), "Answer: none") for prompt in prompts]
+
+    def train(self, examples, seed):
+        self.traces |= {item_of(example.input): example.targets[0] for example in examples}
+
+
+def item_of(prompt):
+    return re.search(r"\d+", str(prompt))[0]
+
+
 class Genius(Memory):
     def generate(self, prompts):
         return [f"Answer: {number_of(prompt)}" for prompt in prompts]

@@ -1,11 +1,11 @@
 """Curricula decide which prompts to accept, how models combine, and when to stop."""
 
 from autotune.config import Config, Method
-from autotune.curricula.base import Certify, Curriculum, Move
+from autotune.curricula.base import Curriculum, Move
 from autotune.curricula.boosted import AutoTune, AutoTuneStochastic
 from autotune.curricula.growing import Counterexample, FilterOnce, Uniform
 
-__all__ = ["CURRICULA", "Certify", "Curriculum", "Move", "build_curriculum"]
+__all__ = ["CURRICULA", "Curriculum", "Move", "build_curriculum"]
 
 CURRICULA: dict[Method, type[Curriculum]] = {
     "counterexample": Counterexample,
@@ -17,5 +17,5 @@ CURRICULA: dict[Method, type[Curriculum]] = {
 }
 
 
-def build_curriculum(config: Config) -> Curriculum:
-    return CURRICULA[config.method](config)
+def build_curriculum(config: Config, first_epsilon: float | None = None) -> Curriculum:
+    return CURRICULA[config.method](config, first_epsilon or config.epsilon)

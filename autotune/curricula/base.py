@@ -1,21 +1,13 @@
-"""What every curriculum is asked, and how they all end."""
+"""What every curriculum is asked, and what they share."""
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from autotune.config import Config
-from autotune.history import History, Plan, Stop, StopReason
+from autotune.history import History, Look, Plan, Stop, StopReason
 from autotune.rules import Greedy, Rule
 
-
-class Certify(NamedTuple):
-    """Take a look at the vote of these models."""
-
-    members: tuple[int, ...]
-
-
-Move = Plan | Certify | Stop
+Move = Plan | Look | Stop
 
 
 class Curriculum(ABC):
@@ -23,14 +15,14 @@ class Curriculum(ABC):
 
     rule: Rule = Greedy()
     err_star: float | None = None
-    can_tighten = False  # whether a run may go on with a smaller epsilon
+    can_tighten = False  # whether a run may go on with a smaller epsilon than it began with
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, first_epsilon: float) -> None:
+        self.config, self.first_epsilon = config, first_epsilon
 
     @abstractmethod
-    def next(self, history: History, bar: float) -> Move:
-        """`bar` is the highest error with which the next look would certify epsilon."""
+    def next(self, history: History) -> Move:
+        """Another round; or a look or a stop, which `autotune.certificate` makes."""
 
     @abstractmethod
     def pool_size(self) -> int:
@@ -39,14 +31,6 @@ class Curriculum(ABC):
     def notes(self, history: History) -> list[str]:
         """What the user should know about this run's course."""
         return []
-
-    def finish(self, history: History, members: tuple[int, ...], reason: StopReason) -> Certify | Stop:
-        """Every run ends with a look."""
-        certificate = history.certificate_of(members)
-        if certificate is None:
-            return Certify(members)
-        certified = certificate.scored.error_bound <= self.config.epsilon
-        return Stop("certified" if certified else reason, certificate.look.number)
 
 
 def source_stop(history: History) -> StopReason | None:

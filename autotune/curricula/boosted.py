@@ -8,7 +8,8 @@ import math
 from dataclasses import replace
 from itertools import groupby
 
-from autotune.certificate import lower_bound
+from autotune import certificate
+from autotune.bounds import lower_bound
 from autotune.config import Config
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
@@ -22,21 +23,24 @@ MIN_ESS = 30  # below this, err_j is too noisy to grow a quota by
 class AutoTune(Curriculum):
     weights = DETERMINISTIC
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.k = config.phases or self.weights.phases(config.epsilon)
+    def __init__(self, config: Config, first_epsilon: float) -> None:
+        super().__init__(config, first_epsilon)
+        self.k = config.phases or self.weights.phases(first_epsilon)  # the weights of past phases depend on it
         self.err_star: float = self.weights.err_star
 
-    def next(self, history: History, bar: float) -> Move:
+    def next(self, history: History) -> Move:
+        is_loosened = self.config.epsilon > self.first_epsilon
+        if certificate.is_settled(history) and (is_loosened or not history.current):
+            return certificate.stop(history)
         phases = self._phases(history)
         done, quota, wanted = self._progress(history, phases)
         members = phases[-1][-1].members if phases else (UNTRAINED,)
         if len(done) == self.k:
-            return self.finish(history, members, "phases_done")
+            return certificate.conclude(history, members, "phases_done")
         if len(done) >= 2 and not wanted and all(map(self._too_weak, done[-2:])):
-            return self.finish(history, members, "weak_learner_failed")
+            return certificate.conclude(history, members, "weak_learner_failed")
         if reason := source_stop(history):
-            return self.finish(history, members, reason)
+            return certificate.conclude(history, members, reason)
         plan = self._extend(phases[-1]) if wanted else self._begin(history, done)
         quota = affordable(history, wanted or quota)
         rate = phases[-1][-1].measured.p_j if phases else 1.0
@@ -47,7 +51,7 @@ class AutoTune(Curriculum):
         return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
 
     def notes(self, history: History) -> list[str]:
-        phases, harmless = self._phases(history), self.config.epsilon / (4 * math.sqrt(self.k))
+        phases, harmless = self._phases(history), self.first_epsilon / (4 * math.sqrt(self.k))
         short = [p[-1].plan.phase for p in phases if p[-1].sampled.aborted and p[-1].measured.p_j >= harmless]
         weak = [phase[-1].plan.phase for phase in phases if self._stalled(phase)]
         notes = {
@@ -98,7 +102,7 @@ class AutoTune(Curriculum):
         start, end = size * j // self.k, size * (j + 1) // self.k
         return Plan(
             round=len(history.rounds),
-            phase=history.rounds[-1].plan.phase + 1 if history.rounds else 0,
+            phase=history.next_phase,
             edition=history.edition.number,
             start=start,
             length=end - start,
@@ -121,6 +125,6 @@ class AutoTune(Curriculum):
 class AutoTuneStochastic(AutoTune):
     weights = STOCHASTIC
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.rule = Sampled(config.epsilon)
+    def __init__(self, config: Config, first_epsilon: float) -> None:
+        super().__init__(config, first_epsilon)
+        self.rule = Sampled(first_epsilon)

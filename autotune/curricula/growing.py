@@ -7,7 +7,8 @@ are the same for all, so a comparison between them is fair.
 import math
 from dataclasses import replace
 
-from autotune.certificate import noise
+from autotune import certificate
+from autotune.bounds import standard_error
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
 from autotune.history import UNTRAINED, History, Plan, Round, StopReason
 
@@ -16,7 +17,7 @@ PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late lear
 
 def _gain(earlier: Round, later: Round) -> float:
     """How far validation error fell, in units of its sampling noise."""
-    noises = (noise(round.measured.n_wrong, round.measured.n_scored) for round in (earlier, later))
+    noises = (standard_error(round.measured.n_wrong, round.measured.n_scored) for round in (earlier, later))
     return (earlier.measured.error - later.measured.error) / math.hypot(*noises)
 
 
@@ -46,38 +47,46 @@ class Uniform(Curriculum):
     def pool_size(self) -> int:
         return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))
 
-    def next(self, history: History, bar: float) -> Move:
+    def next(self, history: History) -> Move:
         rounds = history.current
-        if not rounds:  # see where the student stands before spending
-            return replace(self._plan(history, bar), train_more=not history.rounds)
-        last, certificate = rounds[-1], history.certificate_of(rounds[-1].members)
-        if certificate and certificate.scored.error_bound <= self.config.epsilon:
-            return self.finish(history, last.members, "certified")
-        if not certificate and self._worth_a_look(history, bar):
-            return self.finish(history, last.members, "certified")
-        plan = self._plan(history, bar)
-        same_phase = last.plan.round > history.stopped_after
-        if same_phase and self._worth_training_more(rounds):
-            return replace(
-                plan, phase=last.plan.phase, judges=last.plan.judges, accept=last.plan.accept, train_more=True
-            )
+        if not rounds:
+            return self._on_new_prompts(history)
+        if look := certificate.promising_look(history):
+            return look
+        if certificate.is_settled(history):
+            return certificate.stop(history)
+        last = rounds[-1].plan
+        has_stopped_since = last.round <= history.stopped_after
+        if not has_stopped_since and self._worth_training_more(rounds):
+            plan = self._plan(history)
+            return replace(plan, phase=last.phase, judges=last.judges, accept=last.accept, train_more=True)
         if reason := source_stop(history) or self._reason_to_stop(history):
-            return self.finish(history, self._best(rounds).members, reason)
-        if same_phase and not any(round.plan.quota for round in rounds):
-            plan = replace(plan, phase=last.plan.phase)
-        return self._buying(history, plan)
+            return certificate.conclude(history, self._best(rounds).members, reason)
+        plan = self._buying(history, self._plan(history))
+        is_first_purchase = not any(round.plan.quota for round in rounds)
+        if is_first_purchase and not has_stopped_since:  # it shares a phase with the measurement before it
+            return replace(plan, phase=last.phase)
+        return plan
 
-    def _plan(self, history: History, bar: float) -> Plan:
+    def _on_new_prompts(self, history: History) -> Move:
+        """Learn the user's own traces, and see where the student stands, before anything is bought."""
+        if certificate.is_settled(history):
+            learned = history.editions[history.rounds[-1].plan.edition]
+            if learned.owned_digest == history.edition.owned_digest:
+                return certificate.stop(history)
+        return replace(self._plan(history), train_more=not history.rounds)
+
+    def _plan(self, history: History) -> Plan:
         last = history.rounds[-1] if history.rounds else None
         model = last.trained.model if last else UNTRAINED
         return Plan(
             round=len(history.rounds),
-            phase=last.plan.phase + 1 if last else 0,
+            phase=history.next_phase,
             edition=history.edition.number,
             start=history.current[-1].queried.cursor % history.edition.n_pool if history.current else 0,
             base=model,
             fallback=model,
-            bar=bar,
+            bar=certificate.max_passing_error(history),
             min_wrong=64 if last and last.n_traces >= PLATEAU_FLOOR else 32,  # a plateau is a finer judgement
         )
 
@@ -97,16 +106,6 @@ class Uniform(Curriculum):
             accept=(1.0, 0.0) if judges else (1.0,),
             retries=retries,
         )
-
-    def _worth_a_look(self, history: History, bar: float) -> bool:
-        """Validation meets the bar, and something has changed since the last look, which spent part of delta."""
-        last = history.rounds[-1]
-        if last.measured.error > bar:
-            return False
-        if not history.certificates or history.certificates[-1].look.edition != history.edition.number:
-            return True
-        looked_at = history.rounds[history.certificates[-1].after_round]
-        return last.measured.error < looked_at.measured.error or last.n_traces >= 1.1 * looked_at.n_traces
 
     def _worth_training_more(self, rounds: list[Round]) -> bool:
         """Training is cheaper than traces. Once it stops helping, try it again when the traces have doubled."""

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from autotune import draws
-from autotune.types import Floats, Input, Prompt, Rollouts, Seeds
+from autotune.types import Floats, Input, Ints, Prompt, Rollouts, Seeds
 
 Side = Literal["pool", "validation", "certificate"]
 
@@ -62,7 +62,7 @@ class Drawn:
     def __len__(self) -> int:
         return self.size
 
-    def ids(self, positions: Sequence[int]) -> Seeds:
+    def ids(self, positions: Sequence[int] | Ints) -> Seeds:
         return draws.mix(draws.key(self.problem.seed, "prompt", self.side), positions)
 
     def take(self, positions: Sequence[int]) -> list[Prompt]:

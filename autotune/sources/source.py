@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from autotune.certificate import upper_bound
+from autotune.bounds import upper_bound
 from autotune.config import Config
 from autotune.errors import SourceError
 from autotune.protocols import Errand, Generator, Verifier

@@ -1,1 +1,1 @@
-"""The parts of an audit: the rules for each kind of step, and running the stored models again."""
+"""The parts of an audit: what holds for any run, what needs the same code, and running the stored models again."""

@@ -9,7 +9,7 @@ import polars as pl
 from scipy.special import bdtr
 
 from autotune.config import NeuralStudent
-from autotune.flows.auditing.rules import require
+from autotune.flows.auditing.checks import require
 from autotune.history import Plan, Ranked, Sampled, Scored
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
@@ -76,7 +76,7 @@ class Replay:
     def _shards(self, run: Run, step: Step) -> Iterator[pl.DataFrame]:
         plan: Any = run.history.open_round.get(Plan)
         if look := run.history.open_look:
-            shards = look_shards(run, look)
+            shards = look_shards(run, look, range(look.n_holdout))
             return (certify_shard(run, *shard) for shard in random.sample(shards, len(shards)))
         if isinstance(step.record, Sampled):
             lists = retry_shards(run, plan, accept(run, plan))

@@ -18,6 +18,10 @@ from autotune.verifiers.extract import extract
 # Gold answers of these forms pass against themselves, so a large file of them needs no check.
 _SOUND = {"exact": r"^[a-zA-Z0-9]{1,99}$", "number": r"^[0-9]{1,99}$", "math": r"^[0-9]{1,99}$", "choice": "^[a-zA-Z]$"}
 
+# A chat is held as JSON, where a line break is spelled out and a turn ends in a quote and a brace.
+_SPACING = r"[\s\u200b]+|\\[NRT]"
+_FINAL_PUNCTUATION = r"""[.?!:;,。؟।]+("\}|$)"""
+
 
 def hashes(texts: pl.Series) -> pl.Series:
     """64 bits of BLAKE2b for each text. polars' own hash changes between versions."""
@@ -37,6 +41,14 @@ def slots(prompts: pl.Series) -> pl.Series:
     return hashes(prompts.str.strip_chars().str.replace_all("[\u00a0\u202f]", " ").str.normalize("NFC"))
 
 
+def problem_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
+    """Names what must stay on one side of the split: a prompt, in any letter case, spacing or final punctuation."""
+    if not ignore_spelling:
+        return slots(prompts)
+    text = prompts.str.normalize("NFKC").str.to_uppercase().str.replace_all(_SPACING, "")
+    return hashes(text.str.replace_all(_FINAL_PUNCTUATION, "$1"))
+
+
 def read_prompts(path: Path, config: Config, verifier: Verifier, with_traces: bool) -> pl.DataFrame:
     """A row for each of the file's: a pool's columns, with `slot` and `group`. Conflicts are refused."""
     assert config.prompts
@@ -51,7 +63,7 @@ def read_prompts(path: Path, config: Config, verifier: Verifier, with_traces: bo
     rows = rows.with_columns(
         extra=extra, slot=slots(rows["prompt"]), group=sheet.text(sheet.column("group")).str.strip_chars()
     )
-    rows = rows.with_columns(id=identify(rows), unit=pl.col("slot"))
+    rows = rows.with_columns(id=identify(rows))
     _refuse_conflicts(sheet, rows, verifier)
     _check_golds(sheet, rows, config.verifier.kind, verifier)
     return rows

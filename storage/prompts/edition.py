@@ -14,7 +14,7 @@ from autotune.sources.local import completed
 from autotune.storage import tables
 from autotune.storage.journal import Step
 from autotune.storage.prompts import split
-from autotune.storage.prompts.distinct import digest_of, distinct, hashes, identify, read_prompts, slots
+from autotune.storage.prompts.distinct import digest_of, distinct, hashes, identify, problem_ids, read_prompts, slots
 from autotune.storage.prompts.sheet import Sheet
 from autotune.verifiers.extract import extract
 from autotune.verifiers.grader import Grader
@@ -30,47 +30,52 @@ def read_edition(parts: Parts, last: Step | None) -> Reading | None:
     before = last.record if last else None
     assert before is None or isinstance(before, Edition)
     number = before.number + 1 if before else 0
-    reading = _drawn(parts, number) if parts.config.problem else _from_files(parts, number, last, before)
-    return None if before and reading.edition.fingerprint == before.fingerprint else reading
+    return _drawn(parts, number, before) if parts.config.problem else _from_files(parts, number, last, before)
 
 
-def _drawn(parts: Parts, number: int) -> Reading:
+def _drawn(parts: Parts, number: int, before: Edition | None) -> Reading | None:
     config = parts.config
     assert config.problem
     sizes = (config.problem.prompts or math.ceil(parts.curriculum.pool_size()), *held_out_sizes(config))
+    if before:  # a looser epsilon takes no prompts away
+        earlier = (before.n_pool, before.n_validation, before.n_certificate)
+        if (sizes := tuple(map(max, sizes, earlier))) == earlier:  # type: ignore[assignment]
+            return None
     digest = f"{draws.key(config.problem.model_dump_json(), config.seed):016x}"
     return Reading(Edition(number, digest, f"{digest} {sizes}", sum(sizes), *sizes), {})
 
 
-def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | None) -> Reading:
+def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | None) -> Reading | None:
     config, files = parts.config, parts.config.prompts
     assert files
+    ignores_spelling = before.ignores_spelling if before else True
     recorded = config.teacher is not None and config.teacher.kind == "recorded"
     rows = read_prompts(files.path, config, parts.verifier, recorded).with_columns(held=False)
     if files.holdout:
         rows = pl.concat([rows, read_prompts(files.holdout, config, parts.verifier, False).with_columns(held=True)])
-    rows = split.with_units(rows)
+    rows = split.with_units(rows.with_columns(problem=problem_ids(rows["prompt"], ignores_spelling)))
     held, rows = distinct(rows.filter("held")), distinct(rows.filter(~pl.col("held")))
     read = pl.concat([rows, held])
     digest, n_prompts = digest_of(read["slot"], hashes(read["answer"].fill_null(""))), read["slot"].n_unique()
 
     rows = rows.filter(~pl.col("unit").is_in(held["unit"].implode()))
     thresholds = before.thresholds if before else split.first_thresholds(rows, config)
-    rows = pl.concat([split.with_sides(rows, thresholds), held.with_columns(side=pl.lit("certificate"))])
+    enlarged_from = before.enlarged_from if before else 1.0
+    rows = rows.with_columns(side=split.sides_of(rows["unit"], thresholds, enlarged_from))
     sides = last.table("sides") if last else tables.concat("sides", [])
-    rows = split.keeping_sides(rows, sides)
-    sides = pl.concat([sides, rows.select("slot", "side")]).unique("slot").sort("slot")
+    rows = split.keeping_sides(pl.concat([rows, held.with_columns(side=pl.lit("certificate"))]), sides)
+    sides = pl.concat([sides, rows.select(slot="problem", side="side")]).unique("slot")
 
-    pool, validation, certificate = (
-        rows.filter(pl.col("side") == side) for side in ("pool", "validation", "certificate")
-    )
-    owned, n_unusable = _owned(parts, pool, sides)
-    sides = pl.concat([sides, owned.select("slot", side=pl.lit("pool"))]).unique("slot").sort("slot")
-    certificate = split.in_order(certificate, draws.key("certificate")).filter(pl.col("unit").is_first_distinct())
+    pool, validation, certificate = (rows.filter(side=side) for side in ("pool", "validation", "certificate"))
+    owned, n_unusable = _owned(parts, pool, sides, ignores_spelling)
+    sides = pl.concat([sides, owned.select(slot="problem", side=pl.lit("pool"))]).unique("slot").sort("slot")
+    known = last.table("pool", "id")["id"] if last else None
     sets = {
-        "pool": split.in_order(pool, draws.key(config.seed, "pool"), last.table("pool", "id")["id"] if last else None),
-        "validation": split.in_order(validation, draws.key("validation")),
-        "certificate": certificate[: config.split.certificate if files.holdout else None],
+        "pool": split.reserve_last(split.in_order(pool, draws.key(config.seed, "pool"), known)),
+        "validation": split.one_a_unit(validation, "validation"),
+        "certificate": split.one_a_unit(certificate, "certificate")[
+            : config.split.certificate if files.holdout else None
+        ],
     }
     if empty := [side for side, prompts in sets.items() if prompts.is_empty()]:
         raise InputError(
@@ -78,9 +83,23 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
             f"none is left for the {empty[0]}. Add prompts, or lower the sizes under [split]."
         )
     fingerprint = fingerprint_of(sets, owned)
-    n_left_out = len(read) - len(rows) + n_unusable
-    sizes = (len(pool), len(validation), len(sets["certificate"]), len(owned))
-    edition = Edition(number, digest, fingerprint, n_prompts, *sizes, n_left_out, thresholds)
+    # Format 1 stored every validation prompt of a group.
+    if before and before.fingerprint in (fingerprint, fingerprint_of(sets | {"validation": validation}, owned)):
+        return None
+    edition = Edition(
+        number=number,
+        digest=digest,
+        fingerprint=fingerprint,
+        n_prompts=n_prompts,
+        n_pool=len(pool),
+        n_validation=len(sets["validation"]),
+        n_certificate=len(sets["certificate"]),
+        n_owned=len(owned),
+        n_left_out=len(read) - len(rows) + n_unusable,
+        thresholds=thresholds,
+        enlarged_from=enlarged_from,
+        ignores_spelling=ignores_spelling,
+    )
     stored = {name: part.select(*tables.SCHEMAS[name]) for name, part in (sets | {"owned": owned}).items()}
     return Reading(edition, stored | {"sides": sides})
 
@@ -89,7 +108,7 @@ def fingerprint_of(sets: dict[str, pl.DataFrame], owned: pl.DataFrame) -> str:
     return "".join(digest_of(part["id"], part["unit"])[:16] for part in sets.values()) + digest_of(identify(owned))[:16]
 
 
-def _owned(parts: Parts, pool: pl.DataFrame, sides: pl.DataFrame) -> tuple[pl.DataFrame, int]:
+def _owned(parts: Parts, pool: pl.DataFrame, sides: pl.DataFrame, ignores_spelling: bool) -> tuple[pl.DataFrame, int]:
     """The user's own traces that pass the verifier and are not held out, and how many others there were."""
     files = parts.config.prompts
     assert files
@@ -101,15 +120,16 @@ def _owned(parts: Parts, pool: pl.DataFrame, sides: pl.DataFrame) -> tuple[pl.Da
         rows["trace"].is_null(), "an owned row needs a trace: a `reasoning` column, or an assistant's last turn."
     )
     rows = rows.with_columns(
-        slot=slots(rows["prompt"]), extra=sheet.extras(sheet.column("prompt"), sheet.column("answer"))
+        slot=slots(rows["prompt"]),
+        problem=problem_ids(rows["prompt"], ignores_spelling),
+        extra=sheet.extras(sheet.column("prompt"), sheet.column("answer")),
     )
     matched = rows.select("slot", "trace").join(pool.drop("trace"), on="slot")  # judged by the pool's gold answer
-    outside = rows.filter(
-        ~pl.col("slot").is_in(pl.concat([pool["slot"], sides.filter(pl.col("side") != "pool")["slot"]]).implode())
-    )
+    held_out = sides.filter(pl.col("side") != "pool")["slot"]
+    outside = rows.filter(~pl.col("slot").is_in(pool["slot"].implode()), ~pl.col("problem").is_in(held_out.implode()))
     # A prompt that the file lacks has no group, so it could belong to one that is held out.
-    outside = outside.with_columns(id=pl.col("slot"), unit=pl.col("slot"))[: 0 if files.group else None]
-    columns = [*tables.SCHEMAS["owned"], "slot"]
+    outside = outside.with_columns(id=pl.col("slot"), unit=pl.col("problem"))[: 0 if files.group else None]
+    columns = [*tables.SCHEMAS["owned"], "slot", "problem"]
     owned = pl.concat([matched.select(columns), outside.select(columns)]).unique(["id", "trace"]).sort("id", "trace")
     owned = owned.with_columns(trace=pl.Series(map(completed, owned["trace"], owned["answer"]), dtype=pl.String))
     verdicts = Grader(parts.verifier)(tables.prompts_of(owned), [extract(trace) for trace in owned["trace"]])

@@ -1,10 +1,10 @@
-"""The three-way split. A prompt's side follows from its content, and never changes."""
+"""The three-way split. A prompt's side follows from its content, and no prompt that was used ever changes sides."""
 
 import numpy as np
 import polars as pl
 
 from autotune import draws
-from autotune.certificate import held_out_sizes
+from autotune.certificate import HELD_OUT_SHARE, RESERVE_SHARE, held_out_sizes
 from autotune.config import Config
 from autotune.storage.prompts.distinct import hashes
 from autotune.types import Floats
@@ -13,14 +13,14 @@ _SALT = draws.key("split")  # the same for every run, so that runs on one file h
 
 
 def with_units(rows: pl.DataFrame) -> pl.DataFrame:
-    """A unit stays on one side. It is a prompt or a group; groups that share a prompt are one unit."""
+    """A unit stays on one side. It is a problem or a group; groups that share a problem are one unit."""
     if rows["group"].is_null().all():
-        return rows
+        return rows.with_columns(unit=pl.col("problem"))
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    groups = hashes("group\x1f" + rows["group"].fill_null("")).zip_with(rows["group"].is_not_null(), rows["slot"])
-    nodes, ends = np.unique(np.concatenate([rows["slot"].to_numpy(), groups.to_numpy()]), return_inverse=True)
+    groups = hashes("group\x1f" + rows["group"].fill_null("")).zip_with(rows["group"].is_not_null(), rows["problem"])
+    nodes, ends = np.unique(np.concatenate([rows["problem"].to_numpy(), groups.to_numpy()]), return_inverse=True)
     edges = coo_array((np.ones(len(rows), bool), ends.reshape(2, -1)), shape=(len(nodes),) * 2)
     component = connected_components(edges, directed=False)[1][ends[: len(rows)]]
     rows = rows.with_columns(unit=groups, component=component)
@@ -37,26 +37,38 @@ def first_thresholds(rows: pl.DataFrame, config: Config) -> tuple[float, ...]:
     """Lots up to the first go to the certificate, and up to the second to validation."""
     assert config.prompts
     n_validation, n_certificate = held_out_sizes(config)
-    lots, fifth = np.sort(lot(rows["unit"])), max(1, len(rows) // 5)
+    lots, most_rows = np.sort(lot(rows["unit"])), max(1, int(HELD_OUT_SHARE * len(rows)))
 
     def at(ordered: Floats, count: int) -> float:
         return float(ordered[min(count, len(ordered)) - 1]) if len(ordered) else 1.0
 
-    first = 0.0
-    if not config.prompts.holdout:  # the bound takes one prompt a unit, so count units
-        first = min(at(np.unique(lots), n_certificate), 1.0 if config.split.certificate else at(lots, fifth))
-    return first, at(lots[lots > first], n_validation if config.split.validation else min(n_validation, fifth))
+    def threshold(lots: Floats, n_units: int, is_given: bool) -> float:
+        """A held-out side uses one prompt a unit, so its size counts units and its cap counts rows."""
+        return min(at(np.unique(lots), n_units), 1.0 if is_given else at(lots, most_rows))
+
+    first = 0.0 if config.prompts.holdout else threshold(lots, n_certificate, bool(config.split.certificate))
+    return first, threshold(lots[lots > first], n_validation, bool(config.split.validation))
 
 
-def with_sides(rows: pl.DataFrame, thresholds: tuple[float, ...]) -> pl.DataFrame:
-    sides = pl.Series(["certificate", "validation", "pool"]).gather(np.searchsorted(thresholds, lot(rows["unit"])))
-    return rows.with_columns(side=sides)
+def sides_of(units: pl.Series, thresholds: tuple[float, ...], enlarged_from: float) -> pl.Series:
+    names = pl.Series(["certificate", "validation", "pool", "certificate"])
+    return names.gather(np.searchsorted([*thresholds, enlarged_from], lot(units)))
 
 
 def keeping_sides(rows: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
     """Leave out each unit in which a prompt would change sides, as when a new row joins two groups."""
-    before = rows.select("slot", "unit", "side").join(earlier, on="slot", suffix="_before")
+    before = rows.select("unit", "side", slot="problem").join(earlier, on="slot", suffix="_before")
     return rows.filter(~pl.col("unit").is_in(before.filter(pl.col("side") != pl.col("side_before"))["unit"].implode()))
+
+
+def one_a_unit(rows: pl.DataFrame, side: str) -> pl.DataFrame:
+    """A held-out side as it is scored. Prompts of one unit are not independent, so one of them is drawn."""
+    return in_order(rows, draws.key(side)).filter(pl.col("unit").is_first_distinct())
+
+
+def reserve_last(pool: pl.DataFrame) -> pl.DataFrame:
+    """The highest lots are screened last of all, so that the certificate side can be enlarged with them."""
+    return pool[np.argsort(np.maximum(lot(pool["unit"]), 1 - RESERVE_SHARE), kind="stable")]
 
 
 def in_order(rows: pl.DataFrame, key: int, known: pl.Series | None = None) -> pl.DataFrame:
