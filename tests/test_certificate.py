@@ -38,7 +38,7 @@ def test_easy_new_rows_do_not_certify_a_file_that_the_model_gets_wrong():
 
 @pytest.mark.parametrize("method", ["counterexample", "autotune"])
 def test_a_sound_model_is_only_scored_on_each_nights_new_rows(method, prompts):
-    first = run(config := toy.config(prompts, method=method, epsilon=0.1, phases=13))
+    first = run(config := toy.config(prompts, method=method, epsilon=0.1, carry_over=True))
     for night in range(1, 31):
         toy.write(prompts, toy.rows(3000 + 3 * night))
         result = run(config)
