@@ -19,8 +19,14 @@ VARIANTS: dict[str, Callable[[], dict[str, Any]]] = {
 def _gentle() -> Any:
     from autotune.students.transformer import TransformerStudent
 
-    changes = {"learning_rate": 4e-3, "weight_decay": 0.1, "batch_size": 32, "min_steps": 300, "few": math.inf}
-    return replace(TransformerStudent.recipe, **changes)
+    return replace(
+        TransformerStudent.recipe,
+        learning_rate=4e-3,
+        weight_decay=0.1,
+        batch_size=32,
+        min_steps=300,
+        full_rate_examples=math.inf,
+    )
 
 
 def varied(config: dict[str, Any], variant: str) -> dict[str, Any]:

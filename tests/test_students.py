@@ -1,10 +1,12 @@
 """Neural students, with small real models."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -17,6 +19,7 @@ from safetensors.torch import load_file
 from autotune import config, draws
 from autotune.errors import AutoTuneError
 from autotune.students.codec import Codec
+from autotune.students.fast import private_api
 from autotune.students.huggingface import HuggingFaceStudent
 from autotune.students.network import Network
 from autotune.students.transformer import TransformerStudent, byte_tokenizer
@@ -52,7 +55,7 @@ def network_of(kind, **shape):
 def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, shape, is_fast):
     network = network_of(kind, **shape)
     module = network.module
-    assert bool(network.fast_length) == is_fast
+    assert bool(network.max_fast_length) == is_fast
     decoded = network.generate(PROMPTS, np.full(5, 30), [2, 5], None)
     for prompt, found in zip(PROMPTS, decoded, strict=True):
         plain = module.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=[2, 5])[
@@ -71,11 +74,11 @@ def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, 
     )
 
 
-@pytest.mark.parametrize("by_products", [False, True])
+@pytest.mark.parametrize("use_matmul", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_sharing_and_any_lengths_give_the_plain_result(seed, by_products, monkeypatch):
-    for module in ("tree", "decoding"):
-        monkeypatch.setattr(f"autotune.students.{module}.prefers_products", lambda query: by_products)
+def test_any_sharing_and_any_lengths_give_the_plain_result(seed, use_matmul, monkeypatch):
+    for module in ("tree", "decoder"):
+        monkeypatch.setattr(f"autotune.students.fast.{module}.prefers_matmul", lambda query: use_matmul)
     network, rng = network_of("llama", num_key_value_heads=2, intermediate_size=64), np.random.default_rng(seed)
     network.block_tokens, plain = 60, Network(network.module, fast=False)
     trunk = [9] * (seed % 3 * 2)
@@ -86,6 +89,36 @@ def test_any_sharing_and_any_lengths_give_the_plain_result(seed, by_products, mo
     with network.attention_for(pairs):
         found = network.log_probs(pairs)
     torch.testing.assert_close(found, plain.log_probs(pairs), atol=1e-4, rtol=1e-4)
+
+
+def test_private_api_transformers_still_chooses_attention_by_config_attn_implementation():
+    module, calls = network_of("llama", intermediate_size=64).module, []
+
+    def spy(layer, query, *_, **__):
+        calls.append(layer)
+        return query.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("spy", spy)
+    module.set_attn_implementation("eager")
+    assert private_api.get_attention_implementation(module) == "eager"
+    private_api.set_attention_implementation(module, "spy")
+    module(torch.tensor([PROMPTS[0]]))
+    assert len(calls) == SHAPE["num_hidden_layers"]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs a torch with oneDNN")
+@torch.inference_mode()
+def test_private_api_torch_still_has_mkldnn_reorder_linear_weight_and_linear_pointwise():
+    layer, inputs = torch.nn.Linear(32, 16), torch.randn(1, 5, 32)
+    weight = private_api.prepack_linear_weight(layer.weight, expected_rows=5)
+    torch.testing.assert_close(private_api.prepacked_linear(inputs, weight, layer.bias), layer(inputs))
+
+
+def test_no_other_student_module_uses_a_private_name():
+    private = re.compile(r"(?<!\bself)\._(?!_|replace\b)\w+|torch\.ops\b|import _\w+")
+    fence = Path(private_api.__file__)
+    found = {path.name: private.findall(path.read_text()) for path in fence.parents[1].rglob("*.py")}
+    assert {name for name, uses in found.items() if uses} == {fence.name}
 
 
 def test_samples_follow_the_model_and_their_seeds():

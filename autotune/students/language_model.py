@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.students.codec import Codec
 from autotune.students.decoding import Decoded
 from autotune.students.network import Network, pick_device, pick_dtype
-from autotune.students.tree import by_tokens
+from autotune.students.tokens import batches_by_tokens
 from autotune.types import Floats, Input, Rollouts, Seeds
 
 transformers.logging.disable_progress_bar()
@@ -21,11 +21,10 @@ transformers.logging.disable_progress_bar()
 def load_pretrained(name: str, revision: str | None, device_name: str) -> tuple[Any, Any]:
     """A model and its tokenizer. Only safetensors are read, and none of the repository's code runs."""
     device = pick_device(device_name)
-    options = {"revision": revision, "trust_remote_code": False}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         module = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=pick_dtype(device), use_safetensors=True, **options
+            name, revision=revision, trust_remote_code=False, use_safetensors=True, dtype=pick_dtype(device)
         )
     except (OSError, ValueError) as error:
         raise InputError(
@@ -37,12 +36,12 @@ def load_pretrained(name: str, revision: str | None, device_name: str) -> tuple[
 
 @dataclass(frozen=True)
 class LanguageModel:
-    network: Callable[[], Network]  # asked at each use: an ensemble's members take turns on one set of weights
+    get_network: Callable[[], Network]  # called at each use: an ensemble's members take turns in one network
     codec: Codec
     max_new_tokens: int
     context_length: int
     temperature: float = 1.0
-    generate: Callable[..., list[Decoded]] | None = None  # in place of the network's
+    remote_generate: Callable[..., list[Decoded]] | None = None  # a server's, in place of `Network.generate`
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         return self._roll_out(inputs, None)
@@ -52,10 +51,11 @@ class LanguageModel:
 
     @torch.inference_mode()
     def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
-        network = self.network()
+        network = self.get_network()
         pairs = list(zip(self.codec.prompts(inputs), self.codec.targets(traces), strict=True))
+        lengths = [len(prompt) + len(target) for prompt, target in pairs]
         scores = []
-        for batch in by_tokens([len(prompt) + len(target) for prompt, target in pairs], network.chunk_tokens):
+        for batch in batches_by_tokens(lengths, network.micro_batch_tokens):
             with network.attention_for(pairs[batch]):
                 scores += network.log_probs(pairs[batch]).tolist()
         return np.array(scores)
@@ -63,12 +63,14 @@ class LanguageModel:
     def _roll_out(self, inputs: Sequence[Input], seeds: Seeds | None) -> Rollouts:
         copies = 1 if seeds is None else seeds.shape[1]
         prompts = [tokens for tokens in self.codec.prompts(inputs) for _ in range(copies)]
-        limits = np.minimum(self.max_new_tokens, self.context_length - np.array([len(p) for p in prompts]))
+        room = self.context_length - np.array([len(prompt) for prompt in prompts])
+        limits = np.minimum(self.max_new_tokens, room)
         flat_seeds = None if seeds is None or self.temperature == 0 else seeds.ravel()
-        tokens, ended, log_probs = zip(
-            *(self.generate or self.network().generate)(
-                prompts, limits, self.codec.stops, flat_seeds, self.temperature
-            ),
-            strict=True,
+
+        generate = self.remote_generate or self.get_network().generate
+        decoded = generate(prompts, limits, self.codec.stops, flat_seeds, self.temperature)
+        return Rollouts(
+            texts=self.codec.texts([row.tokens for row in decoded]),
+            cut_off=np.array([not row.ended for row in decoded]),
+            log_probs=None if seeds is None else np.array([row.log_prob for row in decoded]),
         )
-        return Rollouts(self.codec.texts(tokens), ~np.array(ended), None if seeds is None else np.array(log_probs))

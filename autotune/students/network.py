@@ -1,8 +1,7 @@
 """A causal language model at the level of tokens: generate, and score continuations."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,145 +11,130 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from autotune.errors import InputError
-from autotune.students.decoding import Decoded, Decoder, FastDecoder, StockDecoder, decode
-from autotune.students.tree import Tokens, Tree, by_tokens, is_cpu_bfloat16, logits_at, tree_attention
+from autotune.students.decoding import Decoded, Decoder, StockDecoder, decode
+from autotune.students.fast.agreement import max_fast_length
+from autotune.students.fast.attention import flat_logits, tree_attention, uses_tree_attention
+from autotune.students.fast.decoder import FastDecoder
+from autotune.students.fast.prepacked import PrepackedWeights
+from autotune.students.fast.tree import Tree
+from autotune.students.tokens import Tokens, batches_by_tokens
 from autotune.types import Ints, Seeds
 
 Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
-SMALL = 1e9  # parameters, up to which a second copy of the weights is spent on speed
+CPU_CACHE_BYTES = 3 * 2**30
 
 
 def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise InputError(f'device = "{name}", but torch finds no CUDA device here. Use "auto".')
-    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    return torch.device(name)
 
 
 def pick_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies it natively. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        is_native = capabilities.get("amx_bf16") or capabilities.get("avx512_bf16")
     else:
-        native = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
-    return torch.bfloat16 if native else torch.float32
+        is_native = False
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def _cache_bytes_per_token(module: Any) -> int:
+    """A key and a value in each layer."""
+    config = module.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * config.num_hidden_layers * key_heads * head_dim * module.dtype.itemsize
 
 
 class Network:
+    """Wraps a transformers model, `module`. It chooses the batch sizes, and the fast or the stock path for each batch.
+
+    Batch sizes follow from the hardware's totals, never from what is free, so that results repeat.
+    """
+
+    cache_tokens: int  # that the key-value cache may hold while decoding
+    max_batch_rows: int  # while decoding
+    block_tokens: int  # that the fast decoder prefills at once
+    micro_batch_tokens: int  # in one forward pass of training or scoring
+
     def __init__(self, module: Any, fast: bool = True) -> None:
         self.module = module.eval()
         config = module.config.get_text_config()
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
-        heads = getattr(config, "num_attention_heads", 1)
-        key_width = getattr(config, "num_key_value_heads", None) or heads
-        key_width *= getattr(config, "head_dim", None) or config.hidden_size // heads
-        # Batch sizes follow from the hardware's totals, never from what is free, so that results repeat.
-        on_gpu = module.device.type == "cuda"
-        memory = torch.cuda.get_device_properties(module.device).total_memory // 4 if on_gpu else 3 << 30
-        self.cache_tokens = memory // (2 * config.num_hidden_layers * key_width * module.dtype.itemsize)
-        self.chunk_tokens = 8192 if on_gpu else max(1024, (1 << 20) // config.hidden_size)
-        # Prompts that are read at once. On a GPU, each block adds launches to every step.
-        self.block_tokens = min(self.cache_tokens // 8, 1 << 15) if on_gpu else self.chunk_tokens
-        # A processor's matrix products gain nothing from more rows, and each batch is padded to its longest.
-        self.most_rows = 4096 if on_gpu or config.hidden_size < 256 else 96
-        self.packed: dict[torch.nn.Linear, Tensor] = {}  # whoever changes the weights clears this
-        windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-        self.fast_length = min(filter(None, windows), default=np.inf) if fast and self._fast_path_agrees() else 0
+        if module.device.type == "cuda":
+            cache_bytes = torch.cuda.get_device_properties(module.device).total_memory // 4
+            self.cache_tokens = cache_bytes // _cache_bytes_per_token(module)
+            self.max_batch_rows = 4096
+            self.micro_batch_tokens = 8192
+            self.block_tokens = min(self.cache_tokens // 8, 2**15)  # large: each block adds launches to every step
+        else:
+            self.cache_tokens = CPU_CACHE_BYTES // _cache_bytes_per_token(module)
+            # Unless the model is tiny, a CPU gains nothing from more rows, and each batch is padded to its longest.
+            self.max_batch_rows = 4096 if config.hidden_size < 256 else 96
+            self.micro_batch_tokens = max(1024, 2**20 // config.hidden_size)
+            self.block_tokens = self.micro_batch_tokens
+        self.prepacked = PrepackedWeights(module)
+        self.max_fast_length = max_fast_length(module, self.block_tokens) if fast else 0
 
     @torch.inference_mode()
     def generate(
         self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float = 1.0
     ) -> list[Decoded]:
-        """One continuation for each prompt; none for a prompt whose limit leaves no room."""
-        results = [Decoded([], False, 0.0)] * len(prompts)
+        """One continuation for each prompt, of at most `limits[i]` tokens. Without seeds it is greedy."""
+        results = [Decoded.empty()] * len(prompts)
+        # Sorted, like lengths share a batch and like prefixes lie side by side.
         order = sorted(np.flatnonzero(limits > 0).tolist(), key=lambda i: (len(prompts[i]), prompts[i]))
-        sizes = [len(prompts[i]) + limits[i] for i in order]
-        for batch in by_tokens([max(size, self.cache_tokens // self.most_rows) for size in sizes], self.cache_tokens):
-            fast = max(sizes[batch]) <= self.fast_length
-            decoder = FastDecoder(self.module, self.block_tokens) if fast else StockDecoder(self.module)
+        lengths = [len(prompts[i]) + limits[i] for i in order]
+        min_row_tokens = self.cache_tokens // self.max_batch_rows  # counting each row as this long caps the rows
+        for batch in batches_by_tokens([max(length, min_row_tokens) for length in lengths], self.cache_tokens):
             rows = order[batch]
-            own_seeds = None if seeds is None else seeds[rows]
-            with self._packed_layers():
-                decoded = decode(decoder, [prompts[i] for i in rows], limits[rows], stops, own_seeds, temperature)
+            with self.prepacked.applied():
+                decoded = decode(
+                    decoder=self._decoder_for(max(lengths[batch])),
+                    prompts=[prompts[i] for i in rows],
+                    limits=limits[rows],
+                    stops=stops,
+                    seeds=None if seeds is None else seeds[rows],
+                    temperature=temperature,
+                )
             for i, result in zip(rows, decoded, strict=True):
                 results[i] = result
         return results
 
     def attention_for(self, pairs: Sequence[Pair]) -> AbstractContextManager[None]:
         """Hold this around `log_probs`, and around its backward pass, which may run the layers again."""
-        fast = max(len(prompt) + len(target) for prompt, target in pairs) <= self.fast_length
-        return tree_attention(self.module) if fast else nullcontext()
+        longest = max(len(prompt) + len(target) for prompt, target in pairs)
+        return tree_attention(self.module) if longest <= self.max_fast_length else nullcontext()
 
     def log_probs(self, pairs: Sequence[Pair]) -> Tensor:
         """log p(continuation | prompt) for each pair, with gradients. Prompt tokens carry no loss."""
         device = self.module.device
-        sequences = [prompt + target[:-1] for prompt, target in pairs]
-        owners = torch.repeat_interleave(torch.tensor([len(target) for _, target in pairs], device=device))
-        places = torch.tensor([len(p) - 1 + t for p, target in pairs for t in range(len(target))], device=device)
-        if self.module.config._attn_implementation == "autotune":
-            tree = Tree(sequences, device)
-            logits = logits_at(self.module, tree, tree.tokens, tree.positions, tree.paths[owners, places])
-        else:
-            padded = pad_sequence([torch.tensor(sequence, device=device) for sequence in sequences], batch_first=True)
-            logits = self.module(input_ids=padded, use_cache=False).logits[owners, places]
+        # For each token of each continuation: its pair, the position that predicts it, and the token itself.
+        rows = torch.tensor([i for i, (_, target) in enumerate(pairs) for _ in target], device=device)
+        positions = torch.tensor([len(p) - 1 + t for p, target in pairs for t in range(len(target))], device=device)
         labels = torch.tensor([token for _, target in pairs for token in target], device=device)
+
+        logits = self._logits([prompt + target[:-1] for prompt, target in pairs], rows, positions)
         losses = cross_entropy(logits.float(), labels, reduction="none")
-        return -losses.new_zeros(len(pairs)).index_add(0, owners, losses)
+        return -losses.new_zeros(len(pairs)).index_add(0, rows, losses)
 
-    @contextmanager
-    def _packed_layers(self) -> Iterator[None]:
-        """oneDNN rearranges a bfloat16 weight for every product, unless it is given a rearranged copy."""
-        module = self.module
-        if not self.packed and is_cpu_bfloat16(module) and module.num_parameters() <= SMALL:
-            layers = (layer for layer in module.modules() if type(layer) is torch.nn.Linear)
-            self.packed = {layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight, 96) for layer in layers}
-        for layer, weight in self.packed.items():
-            vars(layer)["forward"] = partial(_packed_forward, weight, layer.bias)
-        try:
-            yield
-        finally:
-            for layer in self.packed:
-                del layer.forward
+    def _logits(self, sequences: list[Tokens], rows: Tensor, positions: Tensor) -> Tensor:
+        """The logits at `positions[k]` of sequence `rows[k]`, for each k."""
+        device = self.module.device
+        if uses_tree_attention(self.module):
+            tree = Tree(sequences, device)
+            return flat_logits(self.module, tree, tree.tokens, tree.positions, at=tree.paths[rows, positions])
+        padded = pad_sequence([torch.tensor(sequence, device=device) for sequence in sequences], batch_first=True)
+        return self.module(input_ids=padded, use_cache=False).logits[rows, positions]
 
-    @torch.no_grad()
-    def _fast_path_agrees(self) -> bool:
-        """Try both paths on a few tokens. State-space layers, ALiBi and attention sinks fail here."""
-        prompts, device = [[5, 9, 3, 7, 11], [5, 9, 8], [6, 4, 10, 3]], self.module.device
-        stock, fast = StockDecoder(self.module), FastDecoder(self.module, self.block_tokens)
-
-        def logits(decoder: Decoder) -> Tensor:
-            first, rows = decoder.start(prompts), decoder.keep(np.array([False, True, True]))
-            return torch.cat([first, decoder.step(torch.tensor(11 + rows, device=device))[rows.argsort()]])
-
-        try:
-            with _in_float32(self.module):
-                expected, found = logits(stock), logits(fast)
-        except Exception:  # an architecture that does not pass the layout on can fail in any way
-            return False
-        return bool(fast.blocks[0].cache) and bool(((found - expected).abs().mean(1) <= 1e-3 * expected.std(1)).all())
-
-
-def _packed_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-@contextmanager
-def _in_float32(module: Any) -> Iterator[None]:
-    """bfloat16's rounding would hide a wrong path. A large model is widened a layer at a time, to spare memory."""
-    originals = {parameter: parameter.data for parameter in module.parameters()}
-    is_large = module.num_parameters() > SMALL
-
-    def widen(layer: torch.nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=False):
-            parameter.data = parameter.data.float()
-
-    def restore(layer: torch.nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters():
-            parameter.data = originals[parameter]
-
-    with ExitStack() as undo:
-        undo.callback(restore, module)
-        for layer in module.modules():
-            undo.enter_context(layer.register_forward_pre_hook(widen))
-            if is_large:
-                undo.enter_context(layer.register_forward_hook(restore))
-        yield
+    def _decoder_for(self, longest: int) -> Decoder:
+        if longest <= self.max_fast_length:
+            return FastDecoder(self.module, self.block_tokens)
+        return StockDecoder(self.module)

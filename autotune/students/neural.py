@@ -1,9 +1,11 @@
-"""What the `huggingface` and `transformer` students share: one network that takes on each model in turn."""
+"""What the `huggingface` and `transformer` students share: one network, into which each model is loaded in turn."""
 
 import json
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +14,52 @@ from autotune.errors import AutoTuneError
 from autotune.students.codec import Codec
 from autotune.students.language_model import LanguageModel
 from autotune.students.network import Network
-from autotune.students.training import Encoded, Recipe, Trainer
+from autotune.students.training import EncodedExample, Recipe, Trainer
 from autotune.types import Learned, Lesson
 
 _LIMITS = "limits.json"
+_DEFAULT_CONTEXT_LENGTH = 2**17  # where neither the config nor the model gives one
 
 
 class NeuralStudent(ABC):
+    """Wherever a method takes a model's folder, None means the untrained model."""
+
     retries = 8
     recipe: Recipe
     untrained_max_new_tokens: int
 
     def __init__(self, settings: config.NeuralStudent, module: Any, codec: Codec) -> None:
-        self.settings, self.codec, self.network = settings, codec, Network(module)
-        self.context_length = min(filter(None, (settings.context_length, self.network.max_positions)), default=1 << 17)
-        self.recipe = replace(self.recipe, learning_rate=settings.learning_rate or self.recipe.learning_rate)
-        self._wearing: tuple[Path | None] | None = (None,)  # None while the weights are no stored model's
+        self.settings = settings
+        self.codec = codec
+        self.network = Network(module)
+        known_lengths = [length for length in (settings.context_length, self.network.max_positions) if length]
+        self.context_length = min(known_lengths, default=_DEFAULT_CONTEXT_LENGTH)
+        if settings.learning_rate:
+            self.recipe = replace(self.recipe, learning_rate=settings.learning_rate)
+        self._loaded_folder: Path | None = None
+        self._is_loaded = True  # the network holds the weights of `_loaded_folder`
 
     @abstractmethod
-    def _put_on(self, folder: Path | None) -> None:
-        """Give the network a stored model's weights."""
+    def load_weights(self, folder: Path | None) -> None:
+        """Give the network a stored model's weights. For subclasses to define; users of a student call `load`."""
 
     @abstractmethod
-    def _trainable(self, lesson: Lesson, folder: Path) -> AbstractContextManager[None]:
-        """Ready the network to train on from `lesson.start`, and save it in `folder` afterwards."""
+    def trainable(self, lesson: Lesson, folder: Path) -> AbstractContextManager[None]:
+        """Ready the network to train on from `lesson.start`, and save it in `folder` when the block succeeds."""
+
+    def unload(self) -> None:
+        """Forget which model the network holds, and the copies of its weights. Call this before they change."""
+        self._is_loaded = False
+        self.network.prepacked.clear()
 
     def load(self, folder: Path | None) -> LanguageModel:
-        limit = json.loads((folder / _LIMITS).read_text())["max_new_tokens"] if folder else None
-        limit = self.settings.max_new_tokens or limit or self.untrained_max_new_tokens
-        return LanguageModel(lambda: self._network_of(folder), self.codec, limit, self.context_length)
+        """The weights are loaded when the model is used."""
+        return LanguageModel(
+            get_network=partial(self._network_with, folder),
+            codec=self.codec,
+            max_new_tokens=self._max_new_tokens(folder),
+            context_length=self.context_length,
+        )
 
     def train(self, lesson: Lesson, folder: Path) -> Learned:
         examples = self._encode(lesson)
@@ -50,47 +69,59 @@ class NeuralStudent(ABC):
                 f"{self.context_length} tokens. Raise student.context_length or choose another model, "
                 "under a new run name: the traces are kept."
             )
-        self._take_off()
+        self.unload()
         module = self.network.module
-        with self._trainable(lesson, folder):
+        with self.trainable(lesson, folder):
             if self.settings.gradient_checkpointing:
-                module.activation_checkpointing_enable({"use_reentrant": False})
-                for layer in module.modules():  # only a layer in training mode checkpoints; dropout stays off
-                    layer.training = hasattr(layer, "gradient_checkpointing")
+                _enable_gradient_checkpointing(module)
             try:
                 learned = Trainer(self.network, self.recipe).fit(examples, lesson)
             finally:
-                module.eval().zero_grad()
+                module.eval()
+                module.zero_grad()
         longest = max(len(target) for example in examples for target in example.targets)
         (folder / _LIMITS).write_text(json.dumps({"max_new_tokens": longest * 3 // 2 + 16}))
         return replace(learned, n_too_long=len(lesson.examples) - len(examples))
 
     def save_merged(self, folder: Path | None, destination: Path) -> None:
         """A folder that plain transformers loads, and that decodes as this student does."""
-        module, model = self._network_of(folder).module, self.load(folder)
+        module = self._network_with(folder).module
         module.generation_config = type(module.generation_config)(
-            eos_token_id=self.codec.stops, pad_token_id=self.codec.end, max_new_tokens=model.max_new_tokens
+            eos_token_id=self.codec.stops,
+            pad_token_id=self.codec.end_token,
+            max_new_tokens=self._max_new_tokens(folder),
         )
         module.save_pretrained(destination)
         self.codec.tokenizer.save_pretrained(destination)
 
-    def _network_of(self, folder: Path | None) -> Network:
-        if self._wearing != (folder,):
-            self._take_off()
-            self._put_on(folder)
-            self._wearing = (folder,)
+    def _max_new_tokens(self, folder: Path | None) -> int:
+        """The config's limit, or else the one that training set by the longest trace."""
+        trained = json.loads((folder / _LIMITS).read_text())["max_new_tokens"] if folder else None
+        return self.settings.max_new_tokens or trained or self.untrained_max_new_tokens
+
+    def _network_with(self, folder: Path | None) -> Network:
+        if not self._is_loaded or self._loaded_folder != folder:
+            self.unload()
+            self.load_weights(folder)
+            self._loaded_folder = folder
+            self._is_loaded = True
         return self.network
 
-    def _take_off(self) -> None:
-        self._wearing = None
-        self.network.packed.clear()
-
-    def _encode(self, lesson: Lesson) -> list[Encoded]:
+    def _encode(self, lesson: Lesson) -> list[EncodedExample]:
+        """Targets that do not fit in the context are left out, and so is an example with none that fits."""
         prompts = self.codec.prompts([example.input for example in lesson.examples])
-        traces = iter(self.codec.targets([target for example in lesson.examples for target in example.targets]))
+        all_targets = iter(self.codec.targets([target for example in lesson.examples for target in example.targets]))
         encoded = []
         for prompt, example in zip(prompts, lesson.examples, strict=True):
-            targets = [next(traces) for _ in example.targets]
-            if fitting := [target for target in targets if len(prompt) + len(target) <= self.context_length]:
-                encoded.append(Encoded(prompt, fitting, example.weight, example.fresh))
+            targets = islice(all_targets, len(example.targets))
+            fitting = [target for target in targets if len(prompt) + len(target) <= self.context_length]
+            if fitting:
+                encoded.append(EncodedExample(prompt, fitting, weight=example.weight, fresh=example.fresh))
         return encoded
+
+
+def _enable_gradient_checkpointing(module: Any) -> None:
+    module.activation_checkpointing_enable({"use_reentrant": False})
+    # Only a layer in training mode checkpoints. `module.train()` would turn dropout on as well.
+    for layer in module.modules():
+        layer.training = hasattr(layer, "gradient_checkpointing")

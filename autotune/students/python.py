@@ -15,49 +15,51 @@ from autotune.types import Floats, Input, Learned, Lesson, Rollouts, Seeds
 
 @dataclass(frozen=True)
 class PythonModel:
-    instance: Callable[[], Any]
+    get_instance: Callable[[], Any]  # called at each use: only a few models stay in memory
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
-        return _rollouts(self.instance().generate(list(inputs)), len(inputs))
+        return _rollouts(self.get_instance().generate(list(inputs)), len(inputs))
 
     def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
         repeated = [prompt for prompt in inputs for _ in range(seeds.shape[1])]
-        if not hasattr(self.instance(), "sample"):  # it is deterministic: each text has probability 1
+        if not hasattr(self.get_instance(), "sample"):  # it is deterministic: each text has probability 1
             return self.greedy(repeated)._replace(log_probs=np.zeros(seeds.size))
-        return _rollouts(self.instance().sample(repeated, seeds.ravel().tolist()), seeds.size)
+        return _rollouts(self.get_instance().sample(repeated, seeds.ravel().tolist()), seeds.size)
 
     def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
-        return np.array(self.instance().log_probs(list(inputs), list(traces)))
+        return np.array(self.get_instance().log_probs(list(inputs), list(traces)))
 
 
 def _rollouts(texts: Any, expected: int) -> Rollouts:
     if not isinstance(texts, list) or len(texts) != expected or not all(isinstance(text, str) for text in texts):
         raise AutoTuneError(f"The student must return a list of {expected} strings, and returned {texts!r:.200}.")
-    return Rollouts(texts, np.zeros(expected, bool))
+    return Rollouts(texts, cut_off=np.zeros(expected, bool))
 
 
 class PythonStudent:
     def __init__(self, spec: str, folder: Path) -> None:
         self.cls = load_object(spec, folder)
-        if missing := [name for name in ("generate", "train", "save", "load") if not hasattr(self.cls, name)]:
+        missing = [name for name in ("generate", "train", "save", "load") if not hasattr(self.cls, name)]
+        if missing:
             raise InputError(f"{spec} cannot be a student: add the methods {', '.join(missing)} (docs/extending.md).")
         self.shard_size: int = getattr(self.cls, "shard_size", 256)
         self.first_quota: int = getattr(self.cls, "first_quota", 32)
         self.retries: int = getattr(self.cls, "retries", 0) if hasattr(self.cls, "sample") else 0
         if not isinstance(self.retries, int) or self.retries < 0:
             raise InputError(f"{spec}.retries must be a whole number of samples, and is {self.retries!r}.")
-        self._frozen = lru_cache(getattr(self.cls, "models_in_memory", 4))(self._instance)
+        models_in_memory = getattr(self.cls, "models_in_memory", 4)
+        self._cached_instance = lru_cache(maxsize=models_in_memory)(self._new_instance)
 
     def load(self, folder: Path | None) -> PythonModel:
-        return PythonModel(partial(self._frozen, folder))
+        return PythonModel(partial(self._cached_instance, folder))
 
     def train(self, lesson: Lesson, folder: Path) -> Learned:
-        instance = self._instance(lesson.start)
+        instance = self._new_instance(lesson.start)
         instance.train(list(lesson.examples), lesson.seed % 2**32)
         instance.save(folder)
         return Learned()
 
-    def _instance(self, folder: Path | None) -> Any:
+    def _new_instance(self, folder: Path | None) -> Any:
         instance = self.cls()
         if folder:
             instance.load(folder)

@@ -13,14 +13,14 @@ import openai
 from autotune.errors import AutoTuneError
 from autotune.files import digest
 from autotune.students.decoding import Decoded
-from autotune.students.tree import Tokens
+from autotune.students.tokens import Tokens
 from autotune.types import Ints, Seeds
 
 CONCURRENCY = 256  # vLLM batches what is in flight
 
 
 @dataclass
-class Served:
+class ServedModel:
     """Stands in for `Network.generate`. Tokens go in and come out, so the server's chat template plays no part."""
 
     url: str
@@ -35,36 +35,11 @@ class Served:
         self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float
     ) -> list[Decoded]:
         def complete(i: int) -> Decoded:
-            if limits[i] <= 0:
-                return Decoded([], False, 0.0)
-            sampling = (
-                {"temperature": 0}
-                if seeds is None
-                else {"temperature": temperature, "seed": int(seeds[i] >> 1), "logprobs": 0}
-            )
-            plain = {
-                "top_p": 1,
-                "top_k": -1,
-                "repetition_penalty": 1,
-            }  # or the model's own generation config would apply
-            body = {
-                "model": name,
-                "prompt": prompts[i],
-                "max_tokens": int(limits[i]),
-                "stop_token_ids": stops,
-                "return_token_ids": True,
-            }
-            response: Any = self.client.post("/completions", cast_to=object, body=body | plain | sampling)
-            choice = response["choices"][0]
-            log_prob = 0.0 if seeds is None else sum(choice["logprobs"]["token_logprobs"])
-            return Decoded(
-                [token for token in choice["token_ids"] if token not in stops],
-                choice["finish_reason"] == "stop",
-                log_prob,
-            )
+            seed = None if seeds is None else int(seeds[i])
+            return self._complete(name, prompts[i], int(limits[i]), stops, seed, temperature)
 
         try:
-            name = self._load()
+            name = self._load_adapter()
             with ThreadPoolExecutor(CONCURRENCY) as pool:
                 return list(pool.map(complete, range(len(prompts))))
         except (openai.APIError, LookupError) as error:
@@ -73,8 +48,36 @@ class Served:
                 "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and must see the run's folder."
             ) from None
 
-    def _load(self) -> str:
-        """Named by its weights, so that no other run's adapter can pass for it."""
+    def _complete(
+        self, model: str, prompt: Tokens, limit: int, stops: Tokens, seed: int | None, temperature: float
+    ) -> Decoded:
+        if limit <= 0:
+            return Decoded.empty()
+        body: dict[str, Any] = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": limit,
+            "stop_token_ids": stops,
+            "return_token_ids": True,
+            # Without these three, the model's own generation config would apply.
+            "top_p": 1,
+            "top_k": -1,
+            "repetition_penalty": 1,
+        }
+        if seed is None:
+            body.update(temperature=0)
+        else:
+            body.update(temperature=temperature, seed=seed >> 1, logprobs=0)  # vLLM's seeds are signed
+        response: Any = self.client.post("/completions", cast_to=object, body=body)
+        choice = response["choices"][0]
+        return Decoded(
+            tokens=[token for token in choice["token_ids"] if token not in stops],
+            ended=choice["finish_reason"] == "stop",
+            log_prob=0.0 if seed is None else sum(choice["logprobs"]["token_logprobs"]),
+        )
+
+    def _load_adapter(self) -> str:
+        """The name to ask the server for. It follows the weights, so that no other run's adapter can pass for it."""
         if self.adapter is None:
             return self.base_model
         name = f"autotune-{digest(self.adapter / 'adapter_model.safetensors')[:16]}"

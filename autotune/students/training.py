@@ -10,146 +10,199 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from autotune.errors import AutoTuneError
 from autotune.files import atomic
 from autotune.students.network import Network
-from autotune.students.tree import Tokens, by_tokens
-from autotune.types import Learned, Lesson
+from autotune.students.tokens import Tokens, batches_by_tokens
+from autotune.types import Ints, Learned, Lesson
 
 CHECKPOINT_SECONDS = 30.0
-MOST_REPLAY = 4  # earlier examples for each pass over a fresh one
+MAX_REPLAY_RATIO = 4  # earlier examples for each showing of a fresh one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """A kind of student's hyperparameters."""
+
     learning_rate: float
-    continued_share: float  # of that rate, when training on from an earlier model
+    warm_start_lr_factor: float  # scales that rate when training on from an earlier model
     weight_decay: float
     batch_size: int
-    passes: int  # over the fresh examples; earlier ones are replayed among them
+    epochs: int  # over the fresh examples; earlier ones are replayed among them
     min_steps: int
     fitted_loss: float  # nats a trace, below which more training on the same traces gains little
-    few: float = math.inf  # examples, beyond which the rate and the decay fall
+    full_rate_examples: float = math.inf  # with more examples than this, the rate and the decay fall
 
 
-class Encoded(NamedTuple):
+class EncodedExample(NamedTuple):
+    """An `Example` in tokens."""
+
     prompt: Tokens
     targets: list[Tokens]
     weight: float
     fresh: bool
 
     @property
-    def size(self) -> int:
+    def n_tokens(self) -> int:
         return sum(len(self.prompt) + len(target) for target in self.targets)
 
 
-def schedule(examples: Sequence[Encoded], recipe: Recipe, seed: int) -> list[list[int]]:
-    """The batches of a lesson. Its cost follows the fresh examples, so a run's total stays linear in its traces."""
+def plan_batches(examples: Sequence[EncodedExample], recipe: Recipe, seed: int) -> list[list[int]]:
+    """Each step's examples, by index. The cost follows the fresh ones, so a run's total stays linear in its traces."""
     rng = np.random.default_rng(seed)
     is_fresh = np.array([example.fresh for example in examples])
     fresh, earlier = np.flatnonzero(is_fresh), np.flatnonzero(~is_fresh)
 
-    def cycle(indices: np.ndarray, count: int) -> np.ndarray:
-        laps = [rng.permutation(indices) for _ in range(math.ceil(count / len(indices)))] if len(indices) else []
-        return np.concatenate([indices[:0], *laps])[:count]
-
-    learned = cycle(fresh, recipe.passes * len(fresh))
-    # Failures are a skewed sample, and a lesson that is half failures unlearns as much as it teaches.
-    n_replayed = min(max(len(learned), min(len(earlier), MOST_REPLAY * len(learned))), recipe.passes * len(earlier))
-    replayed = cycle(earlier, n_replayed or len(earlier))
-    filler = cycle(
-        np.arange(len(examples)), max(0, recipe.min_steps * recipe.batch_size - len(learned) - len(replayed))
-    )
-    # Spread each stream evenly over the lesson, so that an example's passes lie far apart.
-    streams = (learned, replayed, filler)
+    n_fresh = recipe.epochs * len(fresh)
+    n_replayed = _n_replayed(n_fresh, len(earlier), recipe.epochs)
+    n_filler = max(0, recipe.min_steps * recipe.batch_size - n_fresh - n_replayed)
+    streams = [
+        _shuffled_epochs(fresh, n_fresh, rng),
+        _shuffled_epochs(earlier, n_replayed, rng),
+        _shuffled_epochs(np.arange(len(examples)), n_filler, rng),
+    ]
+    # Spread each stream evenly over the lesson, so that an example's showings lie far apart.
     times = np.concatenate([np.linspace(0, 1, len(stream), endpoint=False) for stream in streams])
     order = np.concatenate(streams)[np.argsort(times, kind="stable")].tolist()
     return [order[i : i + recipe.batch_size] for i in range(0, len(order), recipe.batch_size)]
 
 
+def _n_replayed(n_fresh: int, n_earlier: int, epochs: int) -> int:
+    """How many showings of earlier examples go with `n_fresh` showings of fresh ones."""
+    if n_fresh == 0:
+        return n_earlier
+    # Failures are a skewed sample, and a lesson that is half failures unlearns as much as it teaches.
+    wanted = max(n_fresh, min(n_earlier, MAX_REPLAY_RATIO * n_fresh))
+    return min(wanted, epochs * n_earlier)
+
+
+def _shuffled_epochs(indices: Ints, count: int, rng: np.random.Generator) -> Ints:
+    """`count` of the indices, from one shuffle after another."""
+    if count == 0:
+        return np.zeros(0, np.int64)
+    epochs = [rng.permutation(indices) for _ in range(math.ceil(count / len(indices)))]
+    return np.concatenate(epochs)[:count]
+
+
+def _lr_schedule(step: int, n_steps: int) -> float:
+    """The share of the peak rate: a linear warm-up, then a linear decay."""
+    # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
+    warm_up = max(4, n_steps // 20)
+    return min((step + 1) / warm_up, (n_steps - step) / max(1, n_steps - warm_up + 1))
+
+
 class Trainer:
+    """Trains those of the network's parameters that require gradients, for one lesson."""
+
     def __init__(self, network: Network, recipe: Recipe) -> None:
-        self.network, self.recipe = network, recipe
+        self.network = network
+        self.recipe = recipe
         self.parameters = [parameter for parameter in network.module.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.98), fused=True)
-        self.chunk_tokens = network.chunk_tokens
+        self.micro_batch_tokens = network.micro_batch_tokens  # halved whenever memory runs out
         self.losses: list[float] = []  # nats a trace, for each step taken
 
-    def fit(self, examples: Sequence[Encoded], lesson: Lesson) -> Learned:
-        batches = schedule(examples, self.recipe, lesson.seed)
+    def fit(self, examples: Sequence[EncodedExample], lesson: Lesson) -> Learned:
+        batches = plan_batches(examples, self.recipe, lesson.seed)
         checkpoint = lesson.scratch / "checkpoint.safetensors"
         if checkpoint.exists():
-            self._restore(checkpoint)
+            self._load_state(load_file(checkpoint))
+
         # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
-        gentle = math.sqrt(min(1, self.recipe.few / len(examples)))
-        self.optimizer.param_groups[0]["weight_decay"] = self.recipe.weight_decay * gentle
-        peak = self.recipe.learning_rate * gentle * (self.recipe.continued_share if lesson.start else 1)
-        # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
-        warm_up, saved_at = max(4, len(batches) // 20), time.monotonic()
+        damping = math.sqrt(min(1, self.recipe.full_rate_examples / len(examples)))
+        peak_lr = self.recipe.learning_rate * damping
+        if lesson.start:
+            peak_lr *= self.recipe.warm_start_lr_factor
+        [param_group] = self.optimizer.param_groups
+        param_group["weight_decay"] = self.recipe.weight_decay * damping
+
+        saved_at = time.monotonic()
         for step in range(len(self.losses), len(batches)):
-            scale = min((step + 1) / warm_up, (len(batches) - step) / max(1, len(batches) - warm_up + 1))
-            self.optimizer.param_groups[0]["lr"] = peak * scale
-            torch.manual_seed((lesson.seed + step) % 2**63)
+            param_group["lr"] = peak_lr * _lr_schedule(step, len(batches))
+            torch.manual_seed((lesson.seed + step) % 2**63)  # for each step, so that a resumed run draws the same
             self._step([examples[i] for i in batches[step]])
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                self._save(checkpoint)
+                _write_checkpoint(checkpoint, self._state())
                 saved_at = time.monotonic()
             lesson.progress(step + 1, len(batches))
-        loss = float(np.mean(self.losses[-max(1, len(batches) // 5) :]))
-        shrunk = self.chunk_tokens < self.network.chunk_tokens
-        note = f"batches were cut to {self.chunk_tokens} tokens to fit in memory" if shrunk else ""
-        return Learned(loss, len(batches), fitted=loss <= self.recipe.fitted_loss, note=note)
+        return self._summary(len(batches))
 
-    def _step(self, batch: list[Encoded]) -> None:
-        while True:
-            self.optimizer.zero_grad()
-            try:
-                loss = self._backward(sorted(batch))
-                break
-            except torch.OutOfMemoryError as error:
-                if self.chunk_tokens < min(example.size for example in batch):
-                    raise AutoTuneError(
-                        "One example does not fit in the device's memory. "
-                        "Set student.gradient_checkpointing = true, and resume."
-                    ) from error
-                self.chunk_tokens //= 2
+    def _summary(self, n_steps: int) -> Learned:
+        last_fifth = self.losses[-max(1, n_steps // 5) :]
+        loss = float(np.mean(last_fifth))
+        note = ""
+        if self.micro_batch_tokens < self.network.micro_batch_tokens:
+            note = f"batches were cut to {self.micro_batch_tokens} tokens to fit in memory"
+        return Learned(loss=loss, steps=n_steps, fitted=loss <= self.recipe.fitted_loss, note=note)
+
+    def _step(self, batch: list[EncodedExample]) -> None:
+        loss = self._backward_within_memory(sorted(batch))  # sorted, like prompts share their prefixes
         if not math.isfinite(loss):
             raise AutoTuneError("Training diverged. Lower student.learning_rate, under a new run name.")
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
         self.optimizer.step()
         self.losses.append(loss)
 
-    def _backward(self, batch: list[Encoded]) -> float:
-        tokens = sum(example.weight * len(example.targets[0]) for example in batch)
+    def _backward_within_memory(self, batch: list[EncodedExample]) -> float:
+        while True:
+            self.optimizer.zero_grad()
+            try:
+                return self._backward(batch)
+            except torch.OutOfMemoryError as error:
+                if self.micro_batch_tokens < min(example.n_tokens for example in batch):
+                    raise AutoTuneError(
+                        "One example does not fit in the device's memory. "
+                        "Set student.gradient_checkpointing = true, and resume."
+                    ) from error
+                self.micro_batch_tokens //= 2
+
+    def _backward(self, batch: list[EncodedExample]) -> float:
+        """Accumulate the gradient of the loss per token, and return the loss per trace."""
+        n_target_tokens = sum(example.weight * len(example.targets[0]) for example in batch)
         total = 0.0
-        for chunk in by_tokens([example.size for example in batch], self.chunk_tokens):
-            pairs = [(example.prompt, target) for example in batch[chunk] for target in example.targets]
+        for part in batches_by_tokens([example.n_tokens for example in batch], self.micro_batch_tokens):
+            micro_batch = batch[part]
+            pairs = [(example.prompt, target) for example in micro_batch for target in example.targets]
             with self.network.attention_for(pairs):
-                log_probs = self.network.log_probs(pairs)
-                if len(pairs) > len(batch[chunk]):  # Algorithm 4: any one of a prompt's keepers will do
-                    keepers = log_probs.split([len(example.targets) for example in batch[chunk]])
-                    log_probs = torch.stack([own.logsumexp(0) for own in keepers])
-                loss = -log_probs @ log_probs.new_tensor([example.weight for example in batch[chunk]])
-                (loss / tokens).backward()
+                loss = _weighted_loss(self.network.log_probs(pairs), micro_batch)
+                (loss / n_target_tokens).backward()
             total += loss.item()
         return total / sum(example.weight for example in batch)
 
-    def _save(self, path: Path) -> None:
-        tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), "chunk": torch.tensor(self.chunk_tokens)}
+    def _state(self) -> dict[str, Tensor]:
+        """Parameter 3 is stored as "3", and the optimizer's state for it as "3.exp_avg" and so on."""
+        state = {
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "chunk": torch.tensor(self.micro_batch_tokens),
+        }
         for i, parameter in enumerate(self.parameters):
-            tensors[f"{i}"] = parameter.detach()
-            tensors |= {f"{i}.{name}": value for name, value in self.optimizer.state[parameter].items()}
-        with atomic(path) as temporary:
-            save_file(tensors, temporary)
+            state[str(i)] = parameter.detach()
+            for name, value in self.optimizer.state[parameter].items():
+                state[f"{i}.{name}"] = value
+        return state
 
-    def _restore(self, path: Path) -> None:
-        tensors = load_file(path)
-        self.losses, self.chunk_tokens = tensors.pop("losses").tolist(), int(tensors.pop("chunk"))
-        for key, value in tensors.items():
+    def _load_state(self, state: dict[str, Tensor]) -> None:
+        self.losses = state.pop("losses").tolist()
+        self.micro_batch_tokens = int(state.pop("chunk"))
+        for key, value in state.items():
             index, _, name = key.partition(".")
             parameter = self.parameters[int(index)]
             if name:
                 self.optimizer.state[parameter][name] = value.to(parameter.device, copy=True)
             else:
                 parameter.data.copy_(value)
+
+
+def _weighted_loss(log_probs: Tensor, examples: Sequence[EncodedExample]) -> Tensor:
+    """`log_probs` has one entry for each target of each example."""
+    if len(log_probs) > len(examples):  # Algorithm 4: any one of a prompt's targets will do
+        by_example = log_probs.split([len(example.targets) for example in examples])
+        log_probs = torch.stack([own.logsumexp(0) for own in by_example])
+    return -log_probs @ log_probs.new_tensor([example.weight for example in examples])
+
+
+def _write_checkpoint(path: Path, state: dict[str, Tensor]) -> None:
+    with atomic(path) as temporary:
+        save_file(state, temporary)

@@ -20,11 +20,13 @@ _WEIGHTS = "model.safetensors"
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """One token for each byte, one for the label that leads an answer, and one for the end of text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([with_answer(".", "")[1:]])
+    answer_label = with_answer(reasoning=".", answer="").removeprefix(".")  # "\nAnswer: "
+    tokenizer.add_tokens([answer_label])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>")
 
 
@@ -35,18 +37,18 @@ class TransformerStudent(NeuralStudent):
     untrained_max_new_tokens = 16  # it writes noise, however long
     recipe = Recipe(
         learning_rate=1e-2,
-        continued_share=1.0,
+        warm_start_lr_factor=1.0,
         weight_decay=0.25,
         batch_size=16,
-        passes=8,
+        epochs=8,
         min_steps=700,
         fitted_loss=0.05,
-        few=384,
+        full_rate_examples=384,
     )
 
     def __init__(self, settings: config.TransformerStudent, seed: int) -> None:
         tokenizer = byte_tokenizer()
-        shape = LlamaConfig(
+        architecture = LlamaConfig(
             vocab_size=len(tokenizer),
             max_position_embeddings=settings.context_length or 2048,
             bos_token_id=None,
@@ -58,15 +60,16 @@ class TransformerStudent(NeuralStudent):
             initializer_range=0.05,
         )
         torch.manual_seed(seed)
-        module = LlamaForCausalLM(shape)
-        self._initial = {name: value.clone() for name, value in module.state_dict().items()}
+        module = LlamaForCausalLM(architecture)
+        self._initial_weights = {name: value.clone() for name, value in module.state_dict().items()}
         super().__init__(settings, module.to(pick_device(settings.device)), Codec(tokenizer))
 
-    def _put_on(self, folder: Path | None) -> None:
-        self.network.module.load_state_dict(load_file(folder / _WEIGHTS) if folder else self._initial)
+    def load_weights(self, folder: Path | None) -> None:
+        weights = load_file(folder / _WEIGHTS) if folder else self._initial_weights
+        self.network.module.load_state_dict(weights)
 
     @contextmanager
-    def _trainable(self, lesson: Lesson, folder: Path) -> Iterator[None]:
-        self._put_on(lesson.start)
+    def trainable(self, lesson: Lesson, folder: Path) -> Iterator[None]:
+        self.load_weights(lesson.start)
         yield
         save_file(self.network.module.state_dict(), folder / _WEIGHTS)
