@@ -196,6 +196,41 @@ def test_interrupted_training_ends_with_the_same_weights(checkpointing, lora, tm
     )
 
 
+def with_changed_byte(data, i):
+    changed = bytearray(data)
+    changed[i] ^= 0x40
+    return changed
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "first byte": lambda data: with_changed_byte(data, 0),
+    "header": lambda data: with_changed_byte(data, 60),
+    "tensor": lambda data: with_changed_byte(data, len(data) // 2),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_starts_the_lesson_over(damage, lora, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.students.training.CHECKPOINT_SECONDS", 0)
+    whole, steps = train(lora(), tmp_path / "whole"), []
+
+    def interrupt(done, total):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(lora(), tmp_path / "broken", progress=interrupt)
+    [checkpoint] = (tmp_path / "broken").glob("checkpoint.*")
+    checkpoint.write_bytes(DAMAGE[damage](checkpoint.read_bytes()))
+
+    assert train(lora(), tmp_path / "broken", progress=lambda done, total: steps.append(done)) == whole
+    assert steps == list(range(1, whole.steps + 1))
+    adapter = Path("model", "adapter_model.safetensors")
+    assert (tmp_path / "broken" / adapter).read_bytes() == (tmp_path / "whole" / adapter).read_bytes()
+
+
 def test_adapters_take_turns_on_one_base_and_leave_no_mark(lora, tmp_path):
     student, asked = lora(), (["1+1"], list(EXAMPLES[1].targets))
     before = student.load(None).log_probs(*asked)

@@ -9,6 +9,7 @@ kinds share the rest, from the top down:
     network          tokens in, tokens or log-probabilities out
     decoding         the decoding loop
     training         the training loop
+    checkpoint       its state on disk
     served           decoding on a vLLM server instead
     fast/            faster ways to compute the same, which a first reading can skip
 """

@@ -4,16 +4,14 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from autotune.errors import AutoTuneError
-from autotune.files import atomic
+from autotune.students.checkpoint import load_checkpoint, save_checkpoint
 from autotune.students.network import Network
 from autotune.students.tokens import Tokens, batches_by_tokens
 from autotune.types import Ints, Learned, Lesson
@@ -106,9 +104,10 @@ class Trainer:
 
     def fit(self, examples: Sequence[EncodedExample], lesson: Lesson) -> Learned:
         batches = plan_batches(examples, self.recipe, lesson.seed)
-        checkpoint = lesson.scratch / "checkpoint.safetensors"
-        if checkpoint.exists():
-            self._load_state(load_file(checkpoint))
+        checkpoint = lesson.scratch / "checkpoint.bin"
+        state = load_checkpoint(checkpoint)
+        if state is not None:
+            self._load_state(state)
 
         # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
         damping = math.sqrt(min(1, self.recipe.full_rate_examples / len(examples)))
@@ -124,7 +123,7 @@ class Trainer:
             torch.manual_seed((lesson.seed + step) % 2**63)  # for each step, so that a resumed run draws the same
             self._step([examples[i] for i in batches[step]])
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                _write_checkpoint(checkpoint, self._state())
+                save_checkpoint(checkpoint, self._state())
                 saved_at = time.monotonic()
             lesson.progress(step + 1, len(batches))
         return self._summary(len(batches))
@@ -175,7 +174,7 @@ class Trainer:
         """Parameter 3 is stored as "3", and the optimizer's state for it as "3.exp_avg" and so on."""
         state = {
             "losses": torch.tensor(self.losses, dtype=torch.float64),
-            "chunk": torch.tensor(self.micro_batch_tokens),
+            "micro_batch_tokens": torch.tensor(self.micro_batch_tokens),
         }
         for i, parameter in enumerate(self.parameters):
             state[str(i)] = parameter.detach()
@@ -185,7 +184,7 @@ class Trainer:
 
     def _load_state(self, state: dict[str, Tensor]) -> None:
         self.losses = state.pop("losses").tolist()
-        self.micro_batch_tokens = int(state.pop("chunk"))
+        self.micro_batch_tokens = int(state.pop("micro_batch_tokens"))
         for key, value in state.items():
             index, _, name = key.partition(".")
             parameter = self.parameters[int(index)]
@@ -201,8 +200,3 @@ def _weighted_loss(log_probs: Tensor, examples: Sequence[EncodedExample]) -> Ten
         by_example = log_probs.split([len(example.targets) for example in examples])
         log_probs = torch.stack([own.logsumexp(0) for own in by_example])
     return -log_probs @ log_probs.new_tensor([example.weight for example in examples])
-
-
-def _write_checkpoint(path: Path, state: dict[str, Tensor]) -> None:
-    with atomic(path) as temporary:
-        save_file(state, temporary)
