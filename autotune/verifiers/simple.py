@@ -1,29 +1,17 @@
 """The verifiers that compare canonical forms, and so cannot hang: `exact`, `number` and `choice`."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
-from fractions import Fraction
-from functools import lru_cache
-from typing import NamedTuple
 
 from autotune.types import Prompt, Verdict
-from autotune.verifiers.extract import RETRACTION, tidy
-
-
-@lru_cache(1 << 14)
-def plain(answer: str) -> str:
-    """Without letter case, spacing, a final full stop or Unicode form. Superscripts stay: 2³ is not 23."""
-    text = unicodedata.normalize("NFC", tidy(answer).casefold())
-    if not text.isascii():
-        lossy = ("<super>", "<sub>", "<fraction>")
-        text = "".join(
-            c if unicodedata.decomposition(c).startswith(lossy) else unicodedata.normalize("NFKC", c) for c in text
-        ).translate(str.maketrans("’‘“”−–", "''\"\"--"))
-    return " ".join(text.split())
+from autotune.verifiers.markers import RETRACTION
+from autotune.verifiers.quantities import quantity, units_differ
+from autotune.verifiers.text import plain, single_spaced
 
 
 class Exact:
+    """Compares text. The other verifiers that have a gold answer subclass it, and define `judge` anew."""
+
     instruction = 'End with a line of the form "Answer: X", where X is the answer alone.'
 
     @property
@@ -40,62 +28,6 @@ class Exact:
         return plain(answer)
 
 
-class Quantity(NamedTuple):
-    value: Fraction
-    percent: bool
-    unit: str
-    currency: str
-
-
-_DECORATION = re.compile(r"\\?\$|[€£¥]|\*\*|\\[,!;]|\\[()]|^[a-z] ?= ?")
-_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3})?"
-_QUANTITY = re.compile(
-    rf"""(?P<sign>[-+]?)\ ?
-    (?: (?:(?P<whole>\d+)\ )? (?P<over>{_DECIMAL.replace(" ", "[ ]")})\ ?/\ ?(?P<under>\d+(?:\.\d+)?)
-      | (?P<decimal>{_DECIMAL.replace(" ", "[ ]")}) )
-    (?P<percent>\ ?(?:%|percent\b))? (?:\ (?P<scale>hundred|thousand|million|billion|trillion)\b)?
-    (?P<unit> \ ?°\ ?[cf]?
-      | (?: (?:km|kg|cm|mm|ml|mg|mph|lbs?|ft)\b | [ /] [^\W\d_][^\d\\+*=<>^]* ) (?:\^\{{?[23]\}}?)? )?""",
-    re.VERBOSE,
-)
-_SCALES = {None: 1, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-NOT_A_UNIT = re.compile(  # words that hedge, deny or change the number before them, and the constants e, i, x and y
-    r"""\b(?: or|not|and|but|maybe|wait|wrong|incorrect|is|isn't|too
-        | plus|minus|divided|multiplied|squared|cubed|factorial|pi|π|sin|cos|tan|ln|log|half|halves
-        | (?:dozen|lakh|crore|third|hundred|thousand|[mb]illion|trillion)s?
-        | (?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?
-        | january|february|march|april|june|july|august|september|october|november|december )\b
-        | \btimes\ (?!a\b|per\b|each\b) | \? | ^[eikxy]$""",
-    re.VERBOSE,
-)
-
-
-@lru_cache(1 << 14)
-def quantity(answer: str) -> Quantity | None:
-    """One number, read exactly, with an optional unit. Ranges, hedges and expressions are not numbers."""
-    if len(answer) > 1000 or re.search(r"\d ?[MB]\.?$", answer):  # millions, and not metres
-        return None
-    if answer.isdecimal():
-        return Quantity(Fraction(int(answer)), False, "", "")
-    text = plain(answer).replace("{,}", ",").replace(r"\%", "%").replace("\\ ", " ")
-    text = re.sub(r"\\(?:text|mathrm)\{([^{}]*)\}", r" \1", text)
-    text = re.sub(r"\\[dt]?frac(\d)(\d)", r" \1/\2", re.sub(r"\^\{?\\circ\}?", "°", text))
-    text = re.sub(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}", r" \1/\2", text)
-    found = _QUANTITY.fullmatch(" ".join(_DECORATION.sub("", text).split()))
-    if not found or NOT_A_UNIT.search(unit := (found["unit"] or "").strip()):
-        return None
-    if (under := Fraction(found["under"] or 1)) == 0:
-        return None
-    value = int(found["whole"] or 0) + Fraction(re.sub("[, ]", "", found["decimal"] or found["over"])) / under
-    value *= _SCALES[found["scale"]] * (-1 if found["sign"] == "-" else 1)
-    return Quantity(value, bool(found["percent"]), unit, "".join(re.findall(r"[€£¥]|\$(?=\d)", text)[:1]))
-
-
-def units_differ(one: str, other: str) -> bool:
-    """A unit may be left out, but not replaced."""
-    return len({unit.removesuffix("s").removesuffix("e") for unit in (one, other) if unit}) > 1
-
-
 class Number(Exact):
     instruction = 'End with a line of the form "Answer: X", where X is the number alone, without units.'
 
@@ -103,25 +35,17 @@ class Number(Exact):
         expected, found = quantity(gold), quantity(answer)
         if expected is None:
             return "error"
-        if found is None or found[:2] != expected[:2]:
+        if found is None or found.value != expected.value or found.percent != expected.percent:
             return "wrong"
-        return "wrong" if any(map(units_differ, expected[2:], found[2:])) else "correct"
+        if units_differ(expected.unit, found.unit) or units_differ(expected.currency, found.currency):
+            return "wrong"
+        return "correct"
 
     def normalise(self, answer: str) -> str:
         found = quantity(answer)
-        return f"{found.value}{'%' * found.percent}" if found else plain(answer)
-
-
-_CHOICE = re.compile(r"(?:(?:option|choice) )?[(\[]?([a-z])(?:[)\].:,]+(?: (.*))?| (?:- |\()(.*))?")
-_ANOTHER_CHOICE = re.compile(r"^(?:or|and)\b|^\(?[a-z](?:$|[,).])|\bor \(?[a-z](?:$|[).])|\s\(?[a-z]\)")
-
-
-def letter(answer: str) -> str | None:
-    """The one option that `B`, `(b)` or `B. Paris` names."""
-    text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", plain(answer)).replace("\\ ", " ").replace("**", "")
-    found = _CHOICE.fullmatch(" ".join(text.split()))
-    rest = (found[2] or found[3] or "") if found else ""
-    return found[1] if found and not _ANOTHER_CHOICE.search(rest) and not RETRACTION.search(rest) else None
+        if found is None:
+            return plain(answer)
+        return f"{found.value}%" if found.percent else str(found.value)
 
 
 class Choice(Exact):
@@ -134,3 +58,38 @@ class Choice(Exact):
 
     def normalise(self, answer: str) -> str:
         return letter(answer) or plain(answer)
+
+
+# These patterns see `plain` text, which is in lower case.
+
+# \textbf{(b)}
+_TEXT_COMMAND = re.compile(r"\\text\w*\{([^{}]*)\}")
+_CHOICE = re.compile(
+    r"""
+    (?: (?:option|choice) \ )? [(\[]? (?P<letter> [a-z] )    # "b", "(b", "option b"
+    (?: [)\].:,]+ (?: \ (?P<text> .* ) )?                    # then ")" or ". paris"
+      | \ (?: -\  | \( ) (?P<aside> .* ) )?                  # or " - paris" or " (paris)"
+    """,
+    re.VERBOSE,
+)
+_ANOTHER_CHOICE = re.compile(  # in the text after the first letter
+    r"""
+      ^ (?:or|and) \b                      # (b) "or c"
+    | ^ \(? [a-z] (?: $ | [,).] )          # b, "c"
+    | \b or \ \(? [a-z] (?: $ | [).] )     # b. "paris or c"
+    | \s \(? [a-z] \)                      # (b) "paris (c) rome"
+    """,
+    re.VERBOSE,
+)
+
+
+def letter(answer: str) -> str | None:
+    """The one option that `B`, `(b)` or `B. Paris` names."""
+    text = _TEXT_COMMAND.sub(r"\1", plain(answer)).replace("\\ ", " ").replace("**", "")
+    found = _CHOICE.fullmatch(single_spaced(text))
+    if not found:
+        return None
+    rest = found["text"] or found["aside"] or ""
+    if _ANOTHER_CHOICE.search(rest) or RETRACTION.search(rest):
+        return None
+    return found["letter"]
