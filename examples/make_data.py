@@ -1,0 +1,141 @@
+"""Build the data sets of the examples and the benchmarks from their public sources.
+
+    python examples/make_data.py           # both, into examples/data/
+    python examples/make_data.py babi      # babi/{train,test}.parquet
+    python examples/make_data.py gsm8k     # gsm8k/{train,test,graded}.jsonl
+
+bAbI 1.2 is by Weston et al. (Facebook; CC BY 3.0). GSM8K is by Cobbe et al. (OpenAI; MIT).
+"""
+
+import argparse
+import io
+import json
+import random
+import re
+import tarfile
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+# The authors' own host no longer has the archive. This is the copy that Keras's examples download.
+BABI_URL = "https://s3.amazonaws.com/text-datasets/babi_tasks_1-20_v1-2.tar.gz"
+GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
+GSM8K_URL = f"https://raw.githubusercontent.com/openai/grade-school-math/{GSM8K_COMMIT}/grade_school_math/data"
+
+BABI_FILE = re.compile(r"/en-10k/qa(?P<task>\d+)_.*_(?:train|test)\.txt$")
+BABI_TASKS_LEFT_OUT = {3, 16, 17, 18, 19}
+BABI_MAX_SENTENCES = 8
+BABI_TEST_ROWS = 3000
+BABI_UNUSED_ROWS = 3000  # in neither table, so that the tables are the ones that the benchmarks were run on
+GSM8K_GRADED_MODELS = ("6b_finetuning", "175b_verification")  # the weakest and the strongest of the four
+
+
+class BabiRow(NamedTuple):
+    question: str  # the story so far, and then the question
+    reasoning: str  # the supporting facts
+    answer: str
+    task: int
+
+
+def read_source(source: str) -> bytes:
+    """The bytes of a URL or of a local file."""
+    try:
+        if source.startswith(("http://", "https://")):
+            with urllib.request.urlopen(source, timeout=60) as response:
+                return response.read()
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise SystemExit(f"Cannot read {source}: {error}. To use a copy of your own, see --help.") from None
+
+
+def babi_rows(text: str, task: int) -> Iterator[BabiRow]:
+    """The questions of one file. Lines are numbered, and line 1 starts a new story.
+
+    A line is a sentence, "1 Mary moved to the bathroom.", or a question with its answer and the
+    numbers of its supporting facts, parted by tabs: "3 Where is Mary?<tab>bathroom<tab>1".
+    """
+    story: dict[str, str] = {}
+    for line in text.splitlines():
+        number, _, content = line.partition(" ")
+        if number == "1":
+            story = {}
+        if "\t" not in content:
+            story[number] = content.strip()
+        elif len(story) <= BABI_MAX_SENTENCES:
+            question, answer, supporting = content.split("\t")
+            yield BabiRow(
+                question=" ".join([*story.values(), question.strip()]),
+                reasoning=" ".join(story[fact] for fact in supporting.split()),
+                answer=answer,
+                task=task,
+            )
+
+
+def read_babi(archive: bytes) -> list[BabiRow]:
+    """The rows of the train and test files together, by file name, whatever order the archive has them in."""
+    files = []
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for member in tar:
+            found = BABI_FILE.search(member.name)
+            if found and int(found["task"]) not in BABI_TASKS_LEFT_OUT:
+                files.append((member.name, int(found["task"]), tar.extractfile(member).read().decode()))
+    return [row for _, task, text in sorted(files) for row in babi_rows(text, task)]
+
+
+def make_babi(source: str, folder: Path) -> None:
+    distinct: dict[str, BabiRow] = {}
+    for row in read_babi(read_source(source)):
+        distinct.setdefault(row.question, row)
+    rows = list(distinct.values())
+    n_train = len(rows) - BABI_TEST_ROWS - BABI_UNUSED_ROWS
+    if n_train <= 0:
+        raise SystemExit(f"{source} has only {len(rows)} questions under en-10k/. Is it the archive of bAbI 1.2?")
+    random.Random(0).shuffle(rows)
+    table = pl.DataFrame(rows, schema=BabiRow._fields, orient="row")
+    folder.mkdir(parents=True, exist_ok=True)
+    table.head(n_train).write_parquet(folder / "train.parquet")
+    table.slice(n_train, BABI_TEST_ROWS).write_parquet(folder / "test.parquet")
+
+
+def graded_rows(solutions: str) -> Iterator[dict[str, str | bool]]:
+    """One row for each published model solution, with the authors' verdict on it."""
+    for line in solutions.splitlines():
+        problem = json.loads(line)
+        for model in GSM8K_GRADED_MODELS:
+            yield {
+                "question": problem["question"],
+                "answer": problem["ground_truth"].rpartition("A: ")[2],
+                "response": problem[model]["solution"],
+                "correct": problem[model]["is_correct"],
+            }
+
+
+def make_gsm8k(source: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("train.jsonl", "test.jsonl"):
+        (folder / name).write_bytes(read_source(f"{source}/{name}"))
+    solutions = read_source(f"{source}/example_model_solutions.jsonl").decode()
+    lines = [json.dumps(row) + "\n" for row in graded_rows(solutions)]
+    (folder / "graded.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("only", nargs="?", choices=["babi", "gsm8k"], help="build this data set alone")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data", help="default: examples/data")
+    parser.add_argument("--babi-source", default=BABI_URL, help="URL or path of the tasks_1-20_v1-2 tar archive")
+    parser.add_argument("--gsm8k-source", default=GSM8K_URL, help="URL or path of the folder grade_school_math/data")
+    arguments = parser.parse_args()
+    if arguments.only in (None, "babi"):
+        make_babi(arguments.babi_source, arguments.out / "babi")
+        print(f"Wrote {arguments.out / 'babi'}")
+    if arguments.only in (None, "gsm8k"):
+        make_gsm8k(arguments.gsm8k_source, arguments.out / "gsm8k")
+        print(f"Wrote {arguments.out / 'gsm8k'}")
+
+
+if __name__ == "__main__":
+    main()
