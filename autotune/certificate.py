@@ -39,7 +39,7 @@ def enlarged_size(config: Config, edition: Edition, level: float, n_spare: int) 
     if config.prompts is None or config.prompts.holdout or config.split.certificate:
         return size
     most = min(held_out_sizes(config)[1], size + n_spare)
-    if tightest_bound(size, level) > config.epsilon >= tightest_bound(most, level):
+    if upper_bound(0, size, level) > config.epsilon >= upper_bound(0, most, level):
         return most
     share = edition.thresholds[0] + 1 - edition.enlarged_from  # of the file, which the certificate side has now
     usual = min(most, round(size * HELD_OUT_SHARE / share))
@@ -55,8 +55,9 @@ def population(config: Config, look: Look) -> str:
     if look.renewed_delta:
         name = f"the newer rows of {name}"
     if files.group:
-        return f"groups drawn like those of {name}, each value of {files.group} counting once whatever its size"
-    return f"prompts drawn like those of {name}"
+        weighting = f"each value of {files.group} counting once (groups that share a prompt are one)"
+        return f"groups drawn like those of {name}, {weighting}"
+    return f"distinct prompts drawn like those of {name}"
 
 
 # Which level
@@ -71,21 +72,21 @@ def next_share(history: History) -> int:
     return 1 + max((c.look.t for c in history.certificates if not c.look.renewed_delta), default=0)
 
 
-def tightest_bound(n_holdout: int, level: float) -> float:
-    """The bound of a model that fails no prompt."""
-    return upper_bound(0, n_holdout, level)
+def tightest_bound(look: Look) -> float:
+    """The bound of a model that fails none of the prompts that are scored."""
+    return upper_bound(look.n_unscorable, look.n_holdout, look.look_delta)
 
 
 def target(history: History) -> float:
     """Epsilon; or, with too few prompts for that, the tightest error that a new candidate could be certified at."""
-    level = look_delta(history.config.delta, next_share(history))
-    return max(history.config.epsilon, tightest_bound(history.edition.n_certificate, level))
+    return max(history.config.epsilon, tightest_bound(_new_look(history, ())))
 
 
 def max_passing_error(history: History) -> float:
     """The highest error on the certificate prompts with which a new candidate would meet the target."""
-    n, level = history.edition.n_certificate, look_delta(history.config.delta, next_share(history))
-    return most_wrong(n, level, target(history)) / n
+    look = _new_look(history, ())
+    n_allowed = most_wrong(look.n_holdout, look.look_delta, target(history)) - look.n_unscorable
+    return n_allowed / history.edition.n_certificate
 
 
 def bound_of(look: Look, n_wrong: int) -> float:
@@ -106,7 +107,9 @@ def served(history: History) -> Certificate | None:
 
 def is_certified(history: History) -> bool:
     best = served(history)
-    return best is not None and _is_current(history, best) and _certifies(best, history.config.epsilon)
+    if best is None or not _is_current(history, best) or _needs_new_share(history, best):
+        return False
+    return best.bound <= history.config.epsilon and not is_spent(best)
 
 
 def is_settled(history: History) -> bool:
@@ -136,7 +139,7 @@ def due_look(history: History) -> Look | None:
     if not (candidates := _candidates(history)):
         return None
     best = min(reversed(candidates), key=lambda c: c.bound)
-    is_due = _meets(best, history.config.epsilon) or best.look.renewed_delta
+    is_due = _meets(best, history.config.epsilon) or _needs_new_share(history, best)
     return _look_at(history, best.look.members) if is_due else None
 
 
@@ -209,7 +212,8 @@ def _new_look(history: History, members: Members) -> Look:
         members=members,
         t=t,
         look_delta=look_delta(config.delta, t),
-        n_holdout=history.edition.n_certificate,
+        n_holdout=history.edition.n_certificate + history.edition.n_unscorable,
+        n_unscorable=history.edition.n_unscorable,
         epsilon=config.epsilon,
         phase=history.rounds[-1].plan.phase if history.current else history.next_phase,
     )
@@ -226,12 +230,7 @@ def _is_current(history: History, certificate: Certificate) -> bool:
 
 
 def _meets(certificate: Certificate, epsilon: float) -> bool:
-    look = certificate.look
-    return certificate.bound <= max(epsilon, tightest_bound(look.n_holdout, look.look_delta))
-
-
-def _certifies(certificate: Certificate, epsilon: float) -> bool:
-    return certificate.bound <= epsilon and not is_spent(certificate)
+    return certificate.bound <= max(epsilon, tightest_bound(certificate.look))
 
 
 def _has_failed(certificate: Certificate, epsilon: float) -> bool:
@@ -240,7 +239,14 @@ def _has_failed(certificate: Certificate, epsilon: float) -> bool:
 
 
 def _needs_new_share(history: History, certificate: Certificate) -> bool:
-    """Its bound covers only some rows; or epsilon has been loosened to meet a share that can no longer certify."""
-    epsilon = history.config.epsilon
-    is_dead = is_spent(certificate) if _is_current(history, certificate) else _has_failed(certificate, epsilon)
-    return certificate.look.renewed_delta or (is_dead and certificate.bound <= epsilon)
+    """Its bound covers only some rows; or epsilon has changed, and its share could not have certified the new one.
+
+    Its own bound plays no part: taking a new share only when that looks good would pick its lucky days.
+    """
+    look, epsilon = certificate.look, history.config.epsilon
+    if look.renewed_delta or look.epsilon == epsilon:
+        return look.renewed_delta
+    if epsilon > look.epsilon:
+        return is_spent(certificate) if _is_current(history, certificate) else _has_failed(certificate, epsilon)
+    earlier = (c for c in history.certificates[: look.number] if c.look.t == look.t and not c.look.renewed_delta)
+    return not all(_meets(c, epsilon) for c in earlier)

@@ -10,11 +10,6 @@ from pathlib import Path
 from autotune.errors import RecordError
 
 
-def home() -> Path:
-    """Where runs, the trace store and the embedded Prefect and MLflow stores live."""
-    return Path(os.environ.get("AUTOTUNE_HOME") or ".autotune").expanduser().resolve()
-
-
 def sync(path: Path) -> None:
     """Wait until a file's bytes, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

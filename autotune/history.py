@@ -40,6 +40,7 @@ class Configured:
     first_quota: int  # the student's
     shard_size: int
     retries: int = 0
+    replaces_source: bool = False
 
     @property
     def code(self) -> tuple[str | None, ...]:
@@ -47,10 +48,9 @@ class Configured:
         return code_of(json.loads(self.versions))
 
     @property
-    def raised(self) -> set[str]:
-        """The source's limits that have gone up, which reopens prompts that were given up on."""
-        names = {key.partition(".")[2] for key in self.changed if key.startswith(("teacher.", "reference."))}
-        return names & {"attempts", "rollouts", "max_tokens"}
+    def source_keys(self) -> set[str]:
+        """Those of the source's keys that have changed."""
+        return {key.partition(".")[2] for key in self.changed if key.startswith(("teacher.", "reference."))}
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Edition:
     thresholds: tuple[float, ...] = ()  # of the split; frozen at the first edition
     enlarged_from: float = 1.0  # the certificate side also has the prompts whose hash is above this
     ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
+    n_unscorable: int = 0  # units that belong to the certificate side, and were on another: they count as wrong
 
     @property
     def owned_digest(self) -> str:
@@ -138,6 +139,10 @@ class Queried:
     usd_standalone: float
     n_hidden: int  # replies whose reasoning was billed and withheld
     halt: Literal["budget", "source_failing"] | None = None
+    n_deferred: int = 0  # prompts left for later, for a fault of the source or the verifier
+    n_unconfirmed: int = 0  # of `n_paid`: requests of unknown fate, which are charged their worst case
+    usd_unconfirmed: float = 0.0
+    usd_left: float | None = None  # of the dollar budget, afterwards
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,7 @@ class Look:
     n_holdout: int
     epsilon: float
     phase: int | None = None  # which its rollouts count toward; None is the latest
+    n_unscorable: int = 0  # of `n_holdout`
     is_recheck: bool = False  # the same models at the same share, on changed prompts
     failed_with: float | None = None  # the bound with which that share has failed before
     series: int = 0  # format 1 began a new series, with a fresh delta, on the rows that no look had scored
@@ -251,7 +257,7 @@ class History:
     stopped_after: int = -1  # the last round before the latest stop
     changed_at: int = 0  # the first round whose query ended after the latest change of config or prompts
     next_phase: int = 0
-    first_epsilon: float = field(init=False)
+    first_config: Config = field(init=False)
     config: Config = field(init=False)
     configured: Configured = field(init=False)
 
@@ -279,9 +285,15 @@ class History:
     def _configure(self, record: Configured) -> None:
         self.configured, self.config = record, Config.model_validate_json(record.config)
         if not self.records:
-            self.first_epsilon = self.config.epsilon
+            self.first_config = self.config
         only_budget = all(key.startswith("budget.") for key in record.changed)
-        if only_budget and self.stop and self.stop.reason != "budget":
+        if (
+            only_budget
+            and not record.replaces_source
+            and self.stop
+            and self.stop.reason != "budget"
+            and not self.n_deferred
+        ):
             return  # the reason for stopping still holds
         self.stop = None
         self.changed_at = len(self.rounds) + 1 if Queried in self.open_round else len(self.rounds)
@@ -314,11 +326,20 @@ class History:
     def is_querying(self) -> bool:
         return Sampled in self.open_round and Queried not in self.open_round
 
+    @property
+    def queries(self) -> list[Queried]:
+        """One a round, that of the round in hand included."""
+        return [record for record in self.records if isinstance(record, Queried)]
+
+    @property
+    def n_deferred(self) -> int:
+        """Prompts that wait for the run's next start."""
+        return sum(round.queried.n_deferred for round in self.rounds[self.changed_at :])
+
     def total(self, count: str) -> float:
         return sum(getattr(record, count, 0) for record in self.records)
 
     def allowance(self) -> int | None:
         """Teacher queries, or reference rollouts, that the budget still permits."""
-        budget = self.config.budget
-        limit, count = (budget.rollouts, "n_reference") if self.config.reference else (budget.traces, "n_cot")
-        return None if limit is None else max(0, limit - int(self.total(count)))
+        limit = self.config.max_replies
+        return None if limit is None else max(0, limit - int(self.total(self.config.source.count)))

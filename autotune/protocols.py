@@ -1,11 +1,12 @@
 """The small interfaces that the phase loop is written against."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from autotune.errors import warn
 from autotune.types import (
     Floats,
     Input,
@@ -15,6 +16,7 @@ from autotune.types import (
     Prompt,
     Reply,
     Request,
+    RequestId,
     Rollouts,
     Seeds,
     Verdict,
@@ -67,35 +69,44 @@ class Verifier(Protocol):
 
 
 class Ledger(Protocol):
-    """One round's view of the trace store and of the run's dollar budget."""
+    """One round's view of the trace store and of the dollar budget."""
 
     run_id: str
 
     def transaction(self) -> AbstractContextManager[object]:
-        """Writes inside the block are durable when it ends, and all or none of them happen."""
+        """`keep`, `reserve`, `settle`, `release` and `learn` go inside one, and are on the disk when it ends."""
 
     def find(self, keys: Sequence[str], max_tokens: int) -> dict[str, Reply]:
-        """The stored replies, less those that were cut off below `max_tokens`."""
+        """The stored replies, in the order of `keys`, less those that another token limit may have spoiled."""
 
-    def keep(self, key: str, max_tokens: int, reply: Reply) -> None: ...
+    def keep(self, key: str, max_tokens: int, reply: Reply, request_id: RequestId | None, writer: str) -> None: ...
+
+    def received(self) -> Mapping[RequestId, Mapping[str, Reply]]:
+        """What this round has kept so far, in this process or an earlier one, by request and writer."""
 
     def claim(self, key: str) -> bool:
-        """False while another process is buying this reply."""
+        """False while another thread or process is buying this reply."""
 
     def unclaim(self, key: str) -> None: ...
 
-    def reserve(self, key: str, usd: float) -> int | None:
-        """Charge a request's worst case, and give the charge's number; None if that would pass the budget."""
+    def reserve(self, key: str, usd: float, is_free: bool) -> str | None:
+        """Charge a request's worst case, and give the charge's name; None if that would pass the budget."""
 
-    def settle(self, charge: int, usd: float) -> None: ...
+    def settle(self, charge: str, usd: float | None) -> None:
+        """With None the cost is unknown, and the reservation stands."""
 
-    def release(self, charge: int) -> None:
-        """The request was not served, and cost nothing."""
+    def release(self, charge: str) -> None:
+        """The request cost nothing."""
 
-    def remember(self, batch: str | None) -> None:
-        """Keep the description of the round's batch until it has been collected."""
+    def fact(self, name: str) -> Mapping[str, Any]:
+        """What has been learned of a seller. It lasts as long as the budget."""
 
-    def recall(self) -> str | None: ...
+    def learn(self, name: str, **values: Any) -> None: ...
+
+    def note(self, name: str) -> Any:
+        """A JSON value that lasts until the round's query is finished; None if there is none."""
+
+    def write_note(self, name: str, value: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -106,13 +117,17 @@ class Errand:
     model: int  # the latest student
     spread: Callable[[list[list[Request]]], Iterable[list[Reply]]]  # the generator's `write` on each shard, anywhere
     progress: Progress = silent
+    warn: Callable[[str], None] = warn
 
 
 class Generator(Protocol):
     """Whatever writes traces: a server, a local model, a function or a column."""
 
-    def probe(self) -> None:
-        """Raise `InputError` if it cannot work. Spends nothing."""
+    def probe(self, strict: bool = False) -> list[str]:
+        """Raise `InputError` if it cannot work, or with `strict` may not, and give any warnings. Spends nothing."""
+
+    def worst_price(self, prompts: Sequence[Prompt]) -> float | None:
+        """The mean of the most that a reply to each of these can cost; None if it has no price."""
 
     def generate(self, requests: Sequence[Request], errand: Errand) -> Sequence[Reply | None]:
         """One reply for each request, or None where the budget did not allow it."""

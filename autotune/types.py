@@ -19,8 +19,10 @@ Input = str | Messages
 """What a model is shown: plain text, or chat messages with `role` and `content`."""
 
 Verdict = Literal["correct", "wrong", "no_answer", "error"]
-Finish = Literal["complete", "cut_off", "refused", "failed", "rejected"]
-"""A request that `failed` was a try, and may have been billed. One that was `rejected` was neither."""
+Finish = Literal["complete", "cut_off", "refused", "rejected", "deferred"]
+"""The last two are no reply: the server will not take this prompt, or keeps failing on it."""
+RequestId = tuple[int, int]
+"""A prompt's key, and the number of the try."""
 Progress = Callable[[int, int], None]
 """Called with (done, total) as long work advances."""
 
@@ -67,6 +69,10 @@ class Request(NamedTuple):
     prompt: Prompt
     sample: int  # 0 for a prompt's first try
 
+    @property
+    def id(self) -> RequestId:
+        return self.prompt.key, self.sample
+
 
 class Reply(NamedTuple):
     """A teacher's or reference's answer to one `Request`."""
@@ -78,6 +84,7 @@ class Reply(NamedTuple):
     input_tokens: int = 0
     output_tokens: int = 0
     hidden_tokens: int = 0  # reasoning that was billed and not sent
+    stated_usd: float | None = None  # its cost, where that is not its tokens at the config's prices
     usd: float = 0.0  # its price, whether paid now or found in the trace store
 
 

@@ -6,16 +6,19 @@ import multiprocessing
 import socket
 import statistics
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import openai
 
-from autotune.config_file import load_config
+from autotune.config.loading import load_config
 from autotune.parts import Parts
 from autotune.protocols import Errand
 from autotune.sources.holdings import Holdings
-from autotune.sources.local import store_key
-from autotune.storage.trace_store import StoreLedger
+from autotune.sources.keys import store_key
+from autotune.storage.accounts import account_of
+from autotune.storage.ledger import RoundLedger
+from autotune.storage.trace_store import TraceStore
 from autotune.types import Prompt, Reply
 from benchmarks.common import timed
 
@@ -64,8 +67,12 @@ def ours(url: str) -> None:
         "concurrency": CONCURRENCY,
         "usd_per_mtok": {"input": 1, "output": 1},
     }
-    config = load_config({"prompts": {"path": "unused"}, "teacher": teacher, "student": {"kind": "transformer"}})
-    with tempfile.TemporaryDirectory() as home, StoreLedger(Path(home), "run", 0, 100.0) as ledger:
+    sections = {"prompts": {"path": "unused"}, "teacher": teacher, "student": {"kind": "transformer"}}
+    config = load_config(sections, ["budget.usd=100"])
+    with (
+        tempfile.TemporaryDirectory() as home,
+        RoundLedger(Path(home), Path(home), account_of("run", Path(home)), "run", 0, 100.0) as ledger,
+    ):
         prompts = [Prompt(i, i, f"Q{i}", "1") for i in range(N)]
         delivery = Parts(config, {}, None).source.fetch(prompts, Holdings(), None, Errand(ledger, -1, None))
         assert sum(trace.outcome == "kept" for trace in delivery.traces) == len(ledger.charges()) == N
@@ -76,7 +83,7 @@ def buying(*_: object) -> list[tuple[str, str]]:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         server = multiprocessing.get_context("spawn").Process(target=serve, args=[listener], daemon=True)
         server.start()
-        pairs = [(timed(lambda: ours(url))[0], timed(lambda: asyncio.run(bare(url)))[0]) for _ in range(3)]
+        pairs = [(timed(lambda: ours(url))[0], timed(lambda: asyncio.run(bare(url)))[0]) for _ in range(5)]
         server.kill()
     rate, bare_rate = (N / statistics.median(seconds) for seconds in zip(*pairs, strict=True))
     return [
@@ -88,12 +95,11 @@ def buying(*_: object) -> list[tuple[str, str]]:
 
 
 def store(folder: Path, *_: object) -> list[tuple[str, str]]:
-    with StoreLedger(folder, "run", 0, None) as ledger, ledger.transaction():
-        for key in sorted(map(store_key, range(10**6))):
-            ledger.keep(key, 512, Reply(TRACE))
+    with closing(TraceStore(folder)) as traces:
+        traces.keep([(key, 512, Reply(TRACE)) for key in sorted(map(store_key, range(10**6)))])
 
     def look_up() -> None:
-        with StoreLedger(folder, "other", 0, None) as ledger:
-            assert len(ledger.find(list(map(store_key, range(1000))), 512)) == 1000
+        with closing(TraceStore(folder)) as traces:
+            assert len(traces.find(list(map(store_key, range(1000))), 512)) == 1000
 
     return [("open a store of a million traces and find 1,000", f"{timed(look_up)[0]:.2f} s")]

@@ -1,6 +1,5 @@
 """The `autotune` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import sqlite3
 import sys
 
 import typer
@@ -31,8 +30,6 @@ def main() -> None:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except OSError as error:
         _fail(f"{error}. Finished steps are kept: put this right, and run the command again.", 1)
-    except sqlite3.Error as error:
-        _fail(f"The trace store cannot be used: {error}. If it is damaged, restore it from a copy.", 1)
 
 
 def _fail(message: str, status: int) -> None:

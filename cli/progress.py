@@ -44,7 +44,7 @@ class Display(Watcher):
             case Edition() as edition:
                 self._say("\n".join([f"{name}: prompts: {sides(edition)}", *prompt_notes(edition)]))
             case Measured() as measured:
-                count, unit = ("n_reference", "rollouts") if run.config.reference else ("n_cot", "traces")
+                count, unit = run.config.source.count, run.config.source.budget_key
                 spent = f"{history.total(count):,} {unit}" + (
                     f", {dollars(usd)}" if (usd := history.total("usd")) else ""
                 )

@@ -14,7 +14,7 @@ import polars as pl
 from autotune.certificate import served
 from autotune.cli import plots, summaries
 from autotune.cli.output import dollars, percent
-from autotune.config_file import flatten
+from autotune.config.loading import flatten
 from autotune.files import atomic
 from autotune.history import Measured
 from autotune.storage.mirror import Mirror, receipt

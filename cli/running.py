@@ -101,7 +101,6 @@ def compare(
 ) -> None:
     """Run several methods and seeds side by side."""
     from autotune.cli.progress import display
-    from autotune.files import home
     from autotune.flows.compare import compare
 
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
@@ -112,7 +111,10 @@ def compare(
     emit(results, as_json, lambda results: summaries.comparison(results, equal_traces is not None))
     from autotune.cli import plots
 
-    plots.save(plots.comparison(results), plot := plot or home() / "comparisons" / f"{config.stem}.png")
+    plots.save(
+        plots.comparison(results),
+        plot := plot or Path(results[0].path).parents[1] / "comparisons" / f"{config.stem}.png",
+    )
     print(f"Plot: {plot}", file=sys.stderr)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from autotune.storage.result import Damaged, Result
 
 _WHY = {
+    "certified": "An earlier version certified it on the newer rows alone.",
     "certificate_too_small": "So few held-out prompts can certify no less: add prompts, or raise epsilon.",
     "phases_done": "It ran all its phases.",
     "budget": "Its budget is spent: raise it and run again to go on.",
@@ -45,11 +46,7 @@ def costs(result: "Result") -> list[tuple[str, str]]:
             f"{result.n_reference:,}, with no keeper for {percent(result.eta)} of prompts",
             result.n_reference,
         ),
-        (
-            "money",
-            f"{dollars(result.usd)} for {result.n_paid:,} requests; {dollars(result.usd_standalone)} standalone",
-            result.n_paid or result.usd_standalone,
-        ),
+        ("money", money(result), result.n_paid or result.usd_standalone or result.usd_account),
         ("student rollouts", f"{result.n_student:,} to screen, {result.n_eval:,} to evaluate", True),
         ("Acc_x ≥ 3/5", f"on {percent(result.share_accurate)} of prompts", result.pass_at_k),
         ("pass@k", ", ".join(f"{k}: {percent(share)}" for k, share in result.pass_at_k.items()), result.pass_at_k),
@@ -57,6 +54,18 @@ def costs(result: "Result") -> list[tuple[str, str]]:
         ("phases", f"{len(result.phases)}, in {duration(result.seconds)}", True),
     ]
     return [(name, text) for name, text, applies in rows if applies]
+
+
+def money(result: "Result") -> str:
+    text = f"Spent {dollars(result.usd)} on {result.n_paid:,} requests"
+    if result.n_unconfirmed:
+        set_aside = dollars(result.usd_unconfirmed)
+        text += f", of which {set_aside} is set aside for {result.n_unconfirmed:,} whose cost is not known"
+    if (reused := result.usd_standalone - (result.usd - result.usd_unconfirmed)) > 5e-5:
+        text += f"; replies worth {dollars(reused)} were in the trace store"
+    if result.usd_account - result.usd > 5e-5:
+        text += f"; {dollars(result.usd_account)} with the pilots and other runs that share its budget"
+    return text
 
 
 def remarks(result: "Result") -> list[str]:
@@ -82,7 +91,8 @@ def listing(runs: Sequence["Result | Damaged"]) -> str:
             rows.append((run.name, "-", "damaged", "-", "-", "-"))
             damage.append(run.damage)
         else:
-            state = run.stop_reason or "unfinished"
+            is_void = run.stop_reason == "certified" and not run.certified
+            state = "needs resume" if is_void else run.stop_reason or "unfinished"
             rows.append((run.name, run.method, state, at_most(run.error_bound), f"{run.n_cot:,}", dollars(run.usd)))
     return "\n".join([table(("run", "method", "state", "bound", "traces", "spent"), rows), *damage])
 
@@ -146,9 +156,8 @@ def estimate(plan: "Estimate") -> str:
         lines.append(
             f"\n{percent(pilot['accuracy'])} of {len(pilot['replies'])} replies were kept, for {dollars(pilot['usd'])}."
         )
-        lines += [f"{pilot['n_hidden']} replies were billed for reasoning that the server hid."] * bool(
-            pilot["n_hidden"]
-        )
+        if pilot["n_hidden"]:
+            lines.append(f"{pilot['n_hidden']} replies were billed for reasoning that the server hid.")
     return "\n".join(lines)
 
 

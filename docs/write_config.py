@@ -6,7 +6,8 @@ from typing import get_args
 from pydantic.fields import FieldInfo
 
 from autotune import config
-from autotune.config_file import sections_in
+from autotune.config.base import Section
+from autotune.config.loading import sections_in
 
 INTRODUCTION = """\
 # Config
@@ -23,7 +24,7 @@ def row(name: str, field: FieldInfo) -> str:
     return f"| `{field.alias or name}` | {'' if name == 'name' else default} | {field.description} |"
 
 
-def section(title: str, model: type[config.Section], described: dict[tuple, str]) -> None:
+def section(title: str, model: type[Section], described: dict[tuple, str]) -> None:
     rows = {name: row(name, field) for name, field in model.model_fields.items() if field.description}
     print(f"\n## {title}")
     for earlier in dict.fromkeys(described[key] for key in rows.items() if key in described):

@@ -10,13 +10,14 @@ from typing import TypedDict
 import polars as pl
 
 from autotune.errors import RecordError
-from autotune.files import digest, digests, home
+from autotune.files import digest, digests
 from autotune.flows.auditing.checks import Broken, is_same
 from autotune.flows.auditing.decisions import Decisions
 from autotune.flows.auditing.invariants import Invariants
 from autotune.flows.auditing.replay import Replay
 from autotune.flows.prepare import current_versions
 from autotune.history import Configured, code_of
+from autotune.homes import home
 from autotune.storage.journal import FORMAT, SEAL, Journal, Step
 from autotune.storage.mirror import Mirror, points_of
 from autotune.storage.notes import RENEWED
@@ -109,7 +110,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
     for step in journal.steps:
         if run.history.records and not run_code:
             may_verify = run.config.verifier.kind != "python"
-            may_replay = may_verify and not any(getattr(run.config.student, key, None) for key in ("class_", "server"))
+            may_replay = may_verify and not run.config.student.runs_outside_code
         try:
             Invariants(run, step).check()
             if step in is_ours:

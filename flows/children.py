@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from autotune.files import home
+from autotune.homes import home
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from autotune.config import Workers
+from autotune.config.run import Workers
 from autotune.errors import InputError
 from autotune.storage.run import Run
 from autotune.tasks.job import Mapper, T, in_process

@@ -1,16 +1,19 @@
 """Several methods and seeds on one config."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from autotune.config import Config
-from autotune.config_file import ConfigSource, load_config
+from autotune.config.loading import ConfigSource, load_config
 from autotune.errors import InputError
 from autotune.flows.launch import launch
 from autotune.flows.services import Services
-from autotune.storage.result import Result, result_of
+from autotune.storage.home_search import home_of_config
+from autotune.storage.result import Result
 from autotune.storage.run import Run, runs_folder
+from autotune.storage.spending import open_account
 from autotune.tasks.job import Watcher
 
 METHODS = ("uniform", "autotune", "counterexample")
@@ -26,37 +29,42 @@ def compare(
     watcher: Watcher | None = None,
     track: bool = True,
 ) -> list[Result]:
-    """Each run is named CONFIG-METHOD-SEED and resumes like any other. They share the config's dollar budget.
+    """Each run is named CONFIG-METHOD-SEED and resumes like any other. They get equal shares of the dollar budget.
 
     With `equal_traces`, each gets that many traces (or reference rollouts), and their errors are what is compared.
     """
     base, methods = load_config(config, overrides), list(dict.fromkeys(methods))
     if seeds < 1 or not methods:
         raise InputError("A comparison needs at least one method and one seed.")
+    name, shared = base.name, [f"budget.account={json.dumps(base.account)}"]
     if equal_traces is not None:
-        base = load_config(base, [f"budget.{'rollouts' if base.reference else 'traces'}={equal_traces}"])
-        base = base.model_copy(update={"name": f"{base.name}-at{equal_traces}"})
+        name, shared = f"{name}-at{equal_traces}", [*shared, f"budget.{base.source.budget_key}={equal_traces}"]
     configs = [
-        load_config(base, [f"method={method}", f"seed={seed}", f"name={base.name}-{method}-{seed}"])
+        load_config(base, [*shared, f"method={method}", f"seed={seed}", f"name={name}-{method}-{seed}"])
         for seed in range(base.seed, base.seed + seeds)
         for method in methods
     ]
-    runs = [Run(runs_folder() / own.name) for own in configs]
-    results = []
-    with Services() as services:
-        for run, own in zip(runs, configs, strict=True):
-            results.append(launch(run, _within_budget(own, run, runs), services if track else None, watcher))
-            vars(run.parts).pop("student", None)  # its memory is needed for the next
-    return results
+    with home_of_config(config, base), Services() as services:
+        runs = {own.name: Run(runs_folder() / own.name).refresh() for own in configs}
+        results, wanting = dict[str, Result](), configs
+        while wanting:  # what the runs that finish leave of their shares goes to the others, again in equal shares
+            share = _equal_share(base, [runs[own.name] for own in wanting])
+            for own in wanting:
+                results[own.name] = launch(runs[own.name], own, services if track else None, watcher, usd_share=share)
+                vars(runs[own.name].parts).pop("student", None)  # its memory is needed for the next
+            short = [own for own in wanting if share is not None and results[own.name].stop_reason == "budget"]
+            wanting = short if len(short) < len(wanting) else []
+    return list(results.values())
 
 
-def _within_budget(config: Config, run: Run, runs: Sequence[Run]) -> Config:
-    """A run may spend what the others have left."""
+def _equal_share(config: Config, runs: Sequence[Run]) -> float | None:
+    """The highest level to which the budget can bring each of these runs' spending. Some may be above it already."""
     if config.budget.usd is None:
-        return config
-    others = [result_of(other) for other in runs if other is not run and other.refresh().history.records]
-    left = max(0.0, config.budget.usd - sum(other.usd for other in others))
-    return config.model_copy(update={"budget": config.budget.model_copy(update={"usd": left})})
+        return None
+    account = open_account(config)
+    spent = sorted(account.spent_by(run.history.configured.run_id) if run.history.records else 0.0 for run in runs)
+    left = config.budget.usd - account.spent
+    return min((left + sum(spent[:n])) / n for n in range(1, len(spent) + 1))
 
 
 class Spread(NamedTuple):

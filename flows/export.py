@@ -10,18 +10,22 @@ from typing import Any
 
 import polars as pl
 
-from autotune import config
+from autotune.config import students
 from autotune.errors import InputError
 from autotune.files import atomic
 from autotune.flows.tuned import Tuned
 from autotune.plugins import load_object
+from autotune.sources.judging import judge
 from autotune.storage.journal import write_table
 from autotune.storage.mirror import Mirror
 from autotune.storage.notes import all_traces
 from autotune.storage.run import Run
+from autotune.storage.spending import unfinished_log
+from autotune.tasks.query import selected_prompts
 from autotune.tasks.train import usable_keys
-from autotune.types import as_messages
+from autotune.types import Input, Request, as_messages
 from autotune.verifiers.extract import extract
+from autotune.verifiers.grader import Grader
 
 _CARD = """\
 ---
@@ -49,16 +53,39 @@ Give each prompt as the user's turn of a chat{template}, and decode greedily. Th
 def export_traces(run: Run, path: Path) -> int:
     """The bought and owned traces, as the conversations that TRL trains on and `owned` reads back."""
     holdings = run.holdings
-    rows = [
-        {
-            "messages": [*as_messages(holdings.inputs[key]), {"role": "assistant", "content": trace}],
-            "answer": extract(trace),
-        }
+    found = [
+        (holdings.inputs[key], trace, holdings.writers.get(key, "owned"))
         for key in usable_keys(run)
         if key in holdings.bought or key in holdings.owned  # the student's own may be lucky, and cost nothing
         for trace in holdings.traces_of(key)
     ]
+    rows = [
+        {
+            "messages": [*as_messages(prompt), {"role": "assistant", "content": trace}],
+            "answer": extract(trace),
+            "writer": writer,
+        }
+        for prompt, trace, writer in [*found, *_unrecorded_traces(run)]
+    ]
     return _write_rows(rows, path)
+
+
+def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
+    """Those that a query which is still going on, or was interrupted, has bought so far."""
+    if not run.history.is_querying:
+        return []
+    prompts = {prompt.key: prompt for prompt in selected_prompts(run, len(run.history.rounds))}
+    received = [
+        (Request(prompts[key], sample), reply, writer)
+        for (key, sample), replies in unfinished_log(run).received.items()
+        for writer, reply in replies.items()
+    ]
+    judged = judge([(request, reply) for request, reply, _ in received], Grader(run.parts.verifier), run.config.source)
+    return [
+        (request.prompt.input, reply.text, writer)
+        for (request, reply, writer), one in zip(received, judged, strict=True)
+        if one.outcome == "kept"
+    ]
 
 
 def export_uncovered(run: Run, path: Path) -> int:
@@ -100,12 +127,12 @@ def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:
     """A PEFT adapter, or with `merged` a folder for plain transformers. A from-scratch student is always the latter."""
     run, predictor = tuned.run, tuned.predictor
     instead = "Export it with --pyfunc DIR: an MLflow model that answers as `predict` does."
-    if not isinstance(run.config.student, config.NeuralStudent):
+    if not isinstance(run.config.student, students.NeuralConfig):
         raise InputError(f"A {run.config.student.kind} student is not a Hugging Face model. {instead}")
     if len(predictor.folders) > 1 or run.config.method == "autotune-stochastic":
         raise InputError(f"This run's model is a vote of {len(predictor.members)}, which is not one folder. {instead}")
     [source] = predictor.folders.values()
-    is_adapter = not merged and isinstance(run.config.student, config.HuggingFaceStudent)
+    is_adapter = not merged and isinstance(run.config.student, students.HuggingFaceConfig)
     if is_adapter and source is None:
         raise InputError(
             "The run's model is the untrained student, so there is no adapter. Use --merged, or the base model."
@@ -128,7 +155,7 @@ def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> st
         f"{name}=={versions[name].partition('+')[0]}" for name in ("cot-autotune", "torch", "transformers", "peft")
     ]
     code = []
-    if isinstance(student := run.config.student, config.PythonStudent):
+    if isinstance(student := run.config.student, students.PythonConfig):
         load_object(student.class_, run.config.folder)
         module = run.config.folder / student.class_.replace(":", ".").partition(".")[0]
         code = [str(path) for path in (module, module.with_suffix(".py")) if path.exists()]

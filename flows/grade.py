@@ -5,7 +5,8 @@ from typing import Any, TypedDict
 
 import polars as pl
 
-from autotune.config import VerifierConfig
+from autotune.config.registry import VERIFIERS
+from autotune.config.run import VerifierConfig
 from autotune.errors import InputError
 from autotune.storage import tables
 from autotune.storage.prompts.cells import ROW
@@ -15,7 +16,7 @@ from autotune.verifiers import build_verifier, fitting_kind
 from autotune.verifiers.extract import extract
 from autotune.verifiers.grader import Grader
 
-KINDS = ("exact", "number", "math", "choice")
+KINDS = [kind for kind in VERIFIERS if kind != "python"]
 
 
 class Grade(TypedDict):

@@ -15,10 +15,10 @@ from autotune.verifiers import fitting_kind
 
 _RECORDED = """kind = "recorded"  # the file's own traces, each counted when it is asked for"""
 _SERVER = """kind = "openai"  # any OpenAI-compatible server; `autotune plan --pilot 20` tries it
-base_url = "https://api.openai.com/v1"
-model = "gpt-4.1-mini"
-api_key_env = "OPENAI_API_KEY"  # the variable that holds the key
-usd_per_mtok = { input = 0.40, output = 1.60 }  # check these against today's prices"""
+base_url = "https://api.deepseek.com/v1"
+model = "deepseek-flash"  # it shows its reasoning, which OpenAI's and Google's models hide
+api_key_env = "DEEPSEEK_API_KEY"  # the variable that holds the key
+usd_per_mtok = { input = 0.30, output = 1.20 }  # at peak hours; check these against today's prices"""
 
 _CONFIG = """\
 # `autotune plan {file}` checks this and spends nothing; `autotune run {file}` runs it.

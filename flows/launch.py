@@ -8,15 +8,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.config import Config
-from autotune.config_file import ConfigSource, load_config
+from autotune.config.loading import ConfigSource, load_config
 from autotune.errors import InputError
 from autotune.flows.cluster import mapper_for
 from autotune.flows.loop import advance
 from autotune.flows.prepare import Prepared, prepare
 from autotune.flows.services import Services
+from autotune.homes import home_of_run, using_home
+from autotune.storage.home_search import home_of_config
 from autotune.storage.mirror import receipt
 from autotune.storage.result import Result, result_of
 from autotune.storage.run import Run, runs_folder
+from autotune.storage.spending import discard_purchases
 from autotune.tasks.job import Job, Watcher
 
 
@@ -25,7 +28,7 @@ def run(
 ) -> Result:
     """Start the run that `config` names, or continue it. `track=False` leaves out Prefect and MLflow."""
     loaded = load_config(config, overrides)
-    with Services() as services:
+    with home_of_config(config, loaded), Services() as services:
         return launch(Run(runs_folder() / loaded.name), loaded, services if track else None, watcher)
 
 
@@ -34,7 +37,7 @@ def resume(
 ) -> Result:
     """Continue from the run's folder alone: its prompt files are not read again."""
     opened = Run.open(run)
-    with Services() as services:
+    with using_home(home_of_run(opened.path)), Services() as services:
         config = load_config(opened.config, overrides) if overrides else opened.config
         if config.name != opened.config.name:
             raise InputError("A new name is a new run: start it with `autotune run CONFIG --set name=NEW`.")
@@ -42,15 +45,21 @@ def resume(
 
 
 def launch(
-    run: Run, config: Config, services: Services | None, watcher: Watcher | None, read_prompts: bool = True
+    run: Run,
+    config: Config,
+    services: Services | None,
+    watcher: Watcher | None,
+    read_prompts: bool = True,
+    usd_share: float | None = None,
 ) -> Result:
     with _held(run), _terminable(), _seldom_collecting():
-        prepared = prepare(run, config, read_prompts, services.start if services else lambda: None)
+        prepared = prepare(run, config, read_prompts, services.start if services else lambda: None, usd_share)
         if prepared.has_work(run):
             with mapper_for(config.workers) as mapper:
-                job = Job(run, mapper, [watcher or Watcher()])
+                job = Job(run, mapper, [watcher or Watcher()], usd_share=usd_share)
                 (advance(job, prepared) if services is None else _tracked(job, prepared, services))
             run.journal.discard("*")
+            discard_purchases(run)
         elif services and not _is_mirrored(run):
             services.mirroring.flush(run.path)
         result = result_of(run)

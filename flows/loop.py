@@ -20,7 +20,7 @@ def phase_loop(job: Job) -> None:
     while certificate.has_work(run.history):
         if reading := enlargement(run, run.history, run.parts.curriculum):
             job.record(Done(*reading))
-        job.warn(certificate_notes(run.history))
+        job.warn(*certificate_notes(run.history))
         job.record(next_move(run))
         carry_out(job)
 
@@ -48,12 +48,13 @@ def carry_out(job: Job) -> None:
 def advance(job: Job, prepared: Prepared) -> None:
     """Take in a changed config and changed prompts, and run until the curriculum stops."""
     if prepared.configured:
-        if prepared.configured.raised:  # shards that were ranked without the reopened prompts
-            job.run.journal.discard("rank*")
+        if prepared.configured.source_keys or prepared.configured.replaces_source or job.run.history.n_deferred:
+            job.run.journal.discard("rank*")  # shards that were ranked without the prompts that this reopens
         if job.run.history.records and prepared.configured.code != job.run.history.configured.code:
             for step in ("rank", "sample", "measure", "certify"):  # shards that other code has judged
                 job.run.journal.discard(f"{step}*")
         job.record(Done(prepared.configured))
+    job.warn(*prepared.warnings)
     job.run.parts = prepared.parts  # with the student that has been loaded already
     carry_out(job)  # on the prompts that it began with
     if prepared.reading:

@@ -3,27 +3,26 @@
 import copy
 import math
 import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from autotune.config import Config, OpenAI, RecordedTeacher
-from autotune.config_file import ConfigSource, load_config
-from autotune.errors import InputError
-from autotune.files import home
+from autotune.config import Config
+from autotune.config.loading import ConfigSource, load_config
+from autotune.errors import HiddenReasoningError, InputError
 from autotune.flows.prepare import Prepared, prepare
 from autotune.history import UNTRAINED, History
 from autotune.parts import Parts
 from autotune.problems import Drawn
 from autotune.protocols import Errand, PromptSet
+from autotune.sources.judging import judge
 from autotune.sources.local import Local
+from autotune.sources.paid.generator import collect_batch
+from autotune.storage.home_search import home_of_config
 from autotune.storage.notes import certificate_notes, prompt_notes
 from autotune.storage.prompts.enlarging import enlargement
 from autotune.storage.run import Run, StoredPrompts, runs_folder
-from autotune.storage.trace_store import StoreLedger
+from autotune.storage.spending import open_account, pilot_ledger
 from autotune.types import Prompt, Request
 from autotune.verifiers.grader import Grader
 
@@ -54,6 +53,11 @@ class Estimate:
 def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) -> Estimate:
     """Spends nothing, unless `pilot` asks for that many traces. They go into the store, where runs find them."""
     loaded = load_config(config, overrides)
+    with home_of_config(config, loaded):
+        return _estimate(loaded, pilot)
+
+
+def _estimate(loaded: Config, pilot: int) -> Estimate:
     run = Run(runs_folder() / loaded.name).refresh()
     prepared = prepare(run, loaded)
     parts, (history, pool) = prepared.parts, _preview(run, prepared)
@@ -78,20 +82,21 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
     )
     estimate = Estimate(loaded.name, loaded.method, loaded.epsilon, *sizes, least, most, rate, rollouts / rate)
     estimate.notes += [*certificate_notes(history), *prompt_notes(edition)]
-    if isinstance(loaded.teacher, RecordedTeacher) and loaded.method != "answer-only":
+    if loaded.source.needs_recorded_trace:
         prompts, n_sampled = [prompt for prompt in prompts if prompt.trace], len(prompts)
         if len(prompts) < n_sampled:
             estimate.notes.append(f"About {1 - len(prompts) / n_sampled:.0%} of the pool has no trace, and is skipped.")
-    if isinstance(loaded.source, OpenAI) and loaded.method != "answer-only":
-        estimate.usd_per_trace = _worst_price(parts, prompts)
+    estimate.notes += parts.source.generator.probe(strict=True)
+    estimate.usd_per_trace = parts.source.generator.worst_price(prompts) if prompts else None
     if pilot:
-        estimate.pilot = _pilot(parts, prompts[:pilot])
+        estimate.pilot = _pilot(run, parts, prompts[:pilot], estimate.notes)
         estimate.usd_per_trace = estimate.pilot["usd_per_reply"]
         estimate.seconds_most += most * estimate.pilot["seconds_per_reply"]
+    if spent := open_account(loaded, run).spent:
+        estimate.notes.append(f"${spent:,.4f} has been spent under the budget of {loaded.account!r} so far.")
     if estimate.usd_per_trace is not None:
-        estimate.usd_most = min(
-            most * estimate.usd_per_trace, math.inf if loaded.budget.usd is None else loaded.budget.usd
-        )
+        left = math.inf if loaded.budget.usd is None else max(0.0, loaded.budget.usd - spent)
+        estimate.usd_most = min(most * estimate.usd_per_trace, left)
     return estimate
 
 
@@ -114,8 +119,8 @@ def _preview(run: Run, prepared: Prepared) -> tuple[History, PromptSet]:
 def _traces(parts: Parts, n_pool: int) -> tuple[int, int]:
     """How soon a student learns cannot be known beforehand: this is the first quota, and what the limits allow."""
     config = parts.config
-    limit = config.budget.rollouts if config.reference else config.budget.traces
-    most = min(n_pool * parts.source.most_tries(n_pool), math.inf if limit is None else limit)
+    limit = config.max_replies
+    most = min(n_pool * config.source.max_tries(n_pool, config.delta), math.inf if limit is None else limit)
     return int(min(config.weak_size or parts.student.first_quota, most)), int(most)
 
 
@@ -129,42 +134,30 @@ def _screening_rate(parts: Parts, prompts: Sequence[Prompt]) -> float:
     return len(inputs) / (time.perf_counter() - started)
 
 
-def _worst_price(parts: Parts, prompts: Sequence[Prompt]) -> float | None:
-    from autotune.sources.server import Server
-
-    server = parts.source.generator
-    assert isinstance(server, Server)
-    name, listed = server.wire.settings.model, server.models()
-    if listed and not any(name.casefold() in (other := m.casefold()) or other in name.casefold() for m in listed):
-        raise InputError(f"{server.wire.url} does not list the model {name!r}. It has: {', '.join(listed[:20])}.")
-    orders = [server.wire.order(Request(prompt, 0)) for prompt in prompts]
-    return float(np.mean([order.most_usd for order in orders])) if server.wire.settings.usd_per_mtok else None
-
-
-def _pilot(parts: Parts, prompts: Sequence[Prompt]) -> dict[str, Any]:
+def _pilot(run: Run, parts: Parts, prompts: Sequence[Prompt], notes: list[str]) -> dict[str, Any]:
     config, generator = parts.config, parts.source.generator
-    requests = [Request(prompt, 0) for prompt in prompts][
-        : config.budget.rollouts if config.reference else config.budget.traces
-    ]
+    requests = [Request(prompt, 0) for prompt in prompts[: config.max_replies]]
 
     def spread(shards: list[list[Request]]) -> Any:
         assert isinstance(generator, Local)
         return (generator.write(shard, UNTRAINED) for shard in shards)
 
-    with StoreLedger(home(), *pilot_scope(config), config.budget.usd) as ledger:
-        ledger.run_id = uuid.uuid4().hex  # so that one pilot's failures do not stand for the next one's tries
-        started, before = time.perf_counter(), ledger.spent
-        replies = generator.generate(requests, Errand(ledger, UNTRAINED, spread)) if requests else []
-        seconds, usd = time.perf_counter() - started, ledger.spent - before
+    with pilot_ledger(config, run) as ledger:
+        errand, started, before = Errand(ledger, UNTRAINED, spread), time.perf_counter(), ledger.own_spent
+        collect_batch(config.source, config.budget, errand)
+        try:
+            replies = generator.generate(requests, errand)
+        except HiddenReasoningError as error:
+            replies = error.replies
+            notes.append(str(error))
+        seconds, usd = time.perf_counter() - started, ledger.own_spent - before
     arrived = [(request, reply) for request, reply in zip(requests, replies, strict=True) if reply]
     if not arrived:
-        raise InputError("The budget does not cover one request's worst case. Raise it, or lower max_tokens.")
+        raise InputError("What is left of the budget does not cover one request. Raise it, or lower max_tokens.")
     rows = [
         {"prompt": request.prompt.input, "gold": request.prompt.answer, "answer": answer, "outcome": outcome}
         | {"trace": reply.text, "cause": reply.cause, "usd": reply.usd}
-        for (request, reply), answer, outcome in zip(
-            arrived, *parts.source.judge(arrived, Grader(parts.verifier)), strict=True
-        )
+        for request, reply, answer, outcome in judge(arrived, Grader(parts.verifier), config.source)
     ]
     return {
         "accuracy": sum(row["outcome"] == "kept" for row in rows) / len(rows),
@@ -174,8 +167,3 @@ def _pilot(parts: Parts, prompts: Sequence[Prompt]) -> dict[str, Any]:
         "n_hidden": sum(reply.hidden_tokens > 0 for _, reply in arrived),
         "replies": rows,
     }
-
-
-def pilot_scope(config: Config) -> tuple[str, int]:
-    """All the pilots of one name share one account, which the config's dollar budget bounds."""
-    return f"pilot {config.name}", 0

@@ -11,8 +11,8 @@ from importlib import metadata
 import filelock
 
 from autotune.errors import InputError
-from autotune.files import home
 from autotune.flows.children import child
+from autotune.homes import home
 
 
 @contextmanager

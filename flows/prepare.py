@@ -3,7 +3,7 @@
 import json
 import platform
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -18,46 +18,71 @@ from autotune.parts import Parts, identify
 from autotune.storage.changes import changed_keys
 from autotune.storage.prompts.edition import Reading, read_edition
 from autotune.storage.run import Run
+from autotune.storage.spending import usd_left
 
 _PACKAGES = ("cot-autotune", "numpy", "scipy", "polars", "torch", "transformers", "peft", "math-verify", "openai")
 
 
 class Prepared(NamedTuple):
     parts: Parts
-    configured: Configured | None  # None where the run already has it, as with `reading`
-    reading: Reading | None
+    configured: Configured | None = None  # None where the run already has it, as with `reading`
+    reading: Reading | None = None
+    warnings: Sequence[str] = ()
 
     def has_work(self, run: Run) -> bool:
         return bool(self.configured or self.reading or certificate.has_work(run.history))
 
 
 def prepare(
-    run: Run, config: Config, read_prompts: bool = True, meanwhile: Callable[[], object] = lambda: None
+    run: Run,
+    config: Config,
+    read_prompts: bool = True,
+    meanwhile: Callable[[], object] = lambda: None,
+    usd_share: float | None = None,
 ) -> Prepared:
-    """Writes nothing and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
+    """Adds no step and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
     old = history.configured if history.records else None
     identities = identify(config, history.config, json.loads(old.identities)) if old else identify(config, None, {})
     changed = changed_keys(history, config, identities) if old else ()
     is_same = old is not None and not changed and identities == json.loads(old.identities)
-    parts = run.parts if is_same else Parts(config, identities, run.model, history.first_epsilon if old else None)
+    parts = run.parts if is_same else Parts(config, identities, run.model, history.first_config if old else None)
     last = run.editions[-1] if run.editions else None
     reading = read_edition(parts, last) if read_prompts or config.problem or not last else None
-    if is_same and not reading and not certificate.has_work(history):
-        return Prepared(parts, None, None)
-    source = parts.source
-    if not is_same:
-        source.generator.probe()
+    is_reopened = is_same and _can_go_on(run, usd_share)
+    if is_same and not reading and not is_reopened and not certificate.has_work(history):
+        return Prepared(parts)
+    generator = parts.source.generator
+    warnings = [] if is_same else generator.probe()
     meanwhile()
     student, versions = parts.student, json.dumps(current_versions())
-    if old and is_same and versions == old.versions:
+    if old and is_same and not is_reopened and versions == old.versions:
         return Prepared(parts, None, reading)
-    run_id = old.run_id if old else uuid.uuid4().hex
-    habits = old or student
-    sizes = (habits.first_quota, habits.shard_size, habits.retries)
-    return Prepared(
-        parts, Configured(config.model_dump_json(), changed, run_id, json.dumps(identities), versions, *sizes), reading
+    habits = old or student  # a run keeps those that it began with
+    configured = Configured(
+        config=config.model_dump_json(),
+        changed=changed,
+        run_id=old.run_id if old else uuid.uuid4().hex,
+        identities=json.dumps(identities),
+        versions=versions,
+        first_quota=habits.first_quota,
+        shard_size=habits.shard_size,
+        retries=habits.retries,
+        replaces_source=old is not None and parts.writer != run.parts.writer,
     )
+    return Prepared(parts, configured, reading, warnings)
+
+
+def _can_go_on(run: Run, usd_share: float | None) -> bool:
+    """With nothing changed, a stopped run may have prompts that it left for later, or more of a shared budget."""
+    history = run.history
+    if not history.stop or history.stop.reason == "certified":
+        return False
+    if history.stop.reason == "budget" and history.rounds:
+        then = next((query.usd_left for query in reversed(history.queries) if query.halt == "budget"), None)
+        now = usd_left(run, run.config, usd_share)
+        return history.allowance() != 0 and then is not None and now is not None and now > max(then, 0) + 1e-9
+    return history.n_deferred > 0
 
 
 def current_versions() -> dict[str, str]:

@@ -19,13 +19,15 @@ from prefect.deployments.runner import EntrypointType
 from prefect.runner import Runner
 from prefect.schedules import Cron, Interval
 
-from autotune.config_file import load_config
+from autotune.config import Config
+from autotune.config.loading import load_config
 from autotune.errors import InputError
-from autotune.files import home as current_home
 from autotune.flows import launch
 from autotune.flows.orchestration import bury, check_server, quieten
 from autotune.flows.prepare import prepare
 from autotune.flows.services import Services
+from autotune.homes import home as current_home
+from autotune.storage.home_search import home_of_config
 from autotune.storage.run import Run, runs_folder
 
 FLOW = "autotune-firing"
@@ -64,6 +66,18 @@ def schedule(
     """Serve until interrupted. Everything that can be checked is checked first."""
     when = _when(cron, every, timezone)
     loaded = load_config(config, overrides)
+    with home_of_config(config, loaded):
+        _serve(config, loaded, overrides, when, min(10.0, (every or 60) / 2), announce)
+
+
+def _serve(
+    config: Path,
+    loaded: Config,
+    overrides: Sequence[str],
+    when: Any,
+    poll_seconds: float,
+    announce: Callable[[dict[str, str]], None],
+) -> None:
     prepare(Run(runs_folder() / loaded.name).refresh(), loaded)
     lock = filelock.FileLock(current_home() / "schedules" / f"{loaded.name}.lock")
     try:
@@ -80,9 +94,7 @@ def schedule(
             concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
-        runner = Runner(
-            loaded.name, limit=1, query_seconds=min(10.0, (every or 60) / 2), prefetch_seconds=0, pause_on_shutdown=True
-        )
+        runner = Runner(loaded.name, limit=1, query_seconds=poll_seconds, prefetch_seconds=0, pause_on_shutdown=True)
         deployment_id = runner.add_deployment(deployment)
         bury(filters.FlowRunFilter(deployment_id={"any_": [deployment_id]}))
         announce({"name": loaded.name, "url": os.environ["PREFECT_API_URL"]})

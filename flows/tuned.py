@@ -32,7 +32,9 @@ class Tuned:
     @cached_property
     def predictor(self) -> Predictor:
         run, members = self.run, self.certificate.look.members
-        config = run.config.model_copy(update={"epsilon": run.history.first_epsilon})  # which fixed the vote's size
+        config = run.config.model_copy(
+            update={"epsilon": run.history.first_config.epsilon}
+        )  # which fixed the vote's size
         return Predictor(config, run.parts.identities, members, {model: run.model_folder(model) for model in members})
 
     def predict(

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from autotune.errors import AutoTuneError, InputError
-from autotune.files import home
 from autotune.flows.children import child
 from autotune.flows.prefect_server import embedded_server
+from autotune.homes import home
 from autotune.storage.mirror import create_store
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import filelock
 
-from autotune.config_file import flatten
-from autotune.files import atomic, digest, home
+from autotune.config.loading import flatten
+from autotune.files import atomic, digest
 from autotune.history import Certificate, Configured, Look, Plan, Scored, Stop
+from autotune.homes import home
 from autotune.storage.result import COUNTS, DOLLARS, phases_of
 from autotune.storage.run import Run
 

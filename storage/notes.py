@@ -1,14 +1,14 @@
 """What a user should be told beside a run's numbers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
 import polars as pl
 
 from autotune import certificate
-from autotune.config import OpenAI
 from autotune.errors import RecordError
-from autotune.history import Edition, History, Queried
+from autotune.history import Configured, Edition, History, Queried
 from autotune.storage import tables
 from autotune.storage.journal import Step, read_step
 from autotune.storage.run import Run, all_runs
@@ -41,6 +41,8 @@ def certificate_notes(history: History) -> Iterator[str]:
 
 
 def prompt_notes(edition: Edition) -> Iterator[str]:
+    if edition.n_unscorable:
+        yield f"{edition.n_unscorable:,} certificate prompts were once on another side, and count as wrong."
     if edition.n_left_out:
         yield (
             f"{edition.n_left_out:,} rows were left out: prompts that the holdout also has or that would have changed "
@@ -54,9 +56,7 @@ def all_traces(run: Run) -> pl.LazyFrame:
     for round in run.history.rounds:
         if round.queried.n_asked:
             step = run.by_round[round.plan.round, Queried]
-            joined = step.scan("traces").join(
-                step.scan("asked").select("key", "prompt"), on="key", maintain_order="left"
-            )
+            joined = run.traces(step).join(step.scan("asked").select("key", "prompt"), on="key", maintain_order="left")
             parts.append(joined.with_columns(phase=pl.lit(round.plan.phase, tables.Int)))
     return pl.concat(parts)
 
@@ -73,7 +73,7 @@ def other_runs(run: Run, look: Step) -> list[str]:
 
 
 def _source(run: Run) -> Iterator[str]:
-    history, role = run.history, "reference" if run.config.reference else "teacher"
+    history, role = run.history, run.config.source.role
     if history.stop and history.stop.reason == "source_failing":
         rejected = all_traces(run).filter(pl.col("outcome") != "kept").collect()
         counts = (
@@ -82,16 +82,27 @@ def _source(run: Run) -> Iterator[str]:
         yield f"The {role}'s replies nearly all fail: {', '.join(f'{n:,} {o}' for o, n in counts.iter_rows())}."
         for row in rejected.unique("key", keep="last", maintain_order=True).tail(3).iter_rows(named=True):
             yield f"Example ({row['outcome']}): {row['prompt'][:160]!r} got {row['cause'] or row['text'][-200:]!r}."
+        if counts["outcome"][0] == "rejected":
+            yield "The server turned most away. If that was for their length, lower max_tokens and run again."
         if counts["outcome"][0] == "cut_off":
             yield "Most were cut off. Raise max_tokens and run again: only those are bought again."
-    elif n_uncovered := int(history.total("n_uncovered")):
+    elif history.total("n_uncovered") and (n_uncovered := len(run.holdings.uncovered)):
         yield (
             f"{n_uncovered:,} prompts got no verified trace from the {role}, and are not tried again. Their gold "
             "answers may be wrong: `autotune export RUN --uncovered FILE` lists them."
         )
     if n_hidden := int(history.total("n_hidden")):
         yield f"The server billed for reasoning that it did not send, in {n_hidden:,} replies."
-    if isinstance(source := run.config.source, OpenAI) and not source.usd_per_mtok and history.total("n_paid"):
+    if history.n_deferred:
+        yield (
+            f"{history.n_deferred:,} prompts were left for later, since the {role} or the verifier kept failing on "
+            "them. They have used no try, and a run that goes on asks for them again."
+        )
+    if any(isinstance(record, Configured) and record.replaces_source for record in history.records):
+        writers = Counter(run.holdings.writers.values())
+        if writers.keys() - {run.parts.writer}:
+            yield f"Traces by {role}: {', '.join(f'{n:,} from {writer}' for writer, n in writers.items())}."
+    if run.config.source.lacks_prices and history.total("n_paid") and not history.total("usd"):
         yield f"No prices are set ({role}.usd_per_mtok), so dollars are shown as 0."
 
 

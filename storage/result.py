@@ -7,9 +7,11 @@ from typing import Any
 from autotune import certificate
 from autotune.errors import RecordError
 from autotune.history import History, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
-from autotune.storage.accounts import unrecorded_charges
+from autotune.homes import home_of_run
+from autotune.storage.accounts import account_of
 from autotune.storage.notes import notes, other_runs
 from autotune.storage.run import Run, all_runs
+from autotune.storage.spending import unrecorded_charges
 
 COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
 DOLLARS = ("usd", "usd_standalone")
@@ -41,6 +43,9 @@ class Result:
     eta: float | None
     n_too_long: int
     n_solved: int
+    n_unconfirmed: int
+    usd_unconfirmed: float
+    usd_account: float
     seconds: float
     phases: list[dict[str, Any]]
     n_prompts: int = 0
@@ -96,10 +101,14 @@ def phases_of(history: History) -> list[dict[str, Any]]:
 def result_of(run: Run) -> Result:
     history, config, phases = run.history, run.config, phases_of(run.history)
     if (charges := unrecorded_charges(run)) and phases:
-        phases[-1] |= {"n_paid": phases[-1]["n_paid"] + len(charges), "usd": phases[-1]["usd"] + math.fsum(charges)}
+        phases[-1] |= {
+            "n_paid": phases[-1]["n_paid"] + len(charges),
+            "usd": phases[-1]["usd"] + math.fsum(c.usd for c in charges),
+        }
     totals: dict[str, Any] = {name: int(history.total(name)) for name in COUNTS}
     totals["n_paid"] += len(charges)
     totals |= {name: math.fsum(phase[name] for phase in phases) for name in DOLLARS}
+    unconfirmed = [charge.usd for charge in charges if charge.state == "reserved" and charge.usd]
     n_tried = history.total("n_kept") + totals["n_uncovered"]
     result = Result(
         name=config.name,
@@ -113,6 +122,9 @@ def result_of(run: Run) -> Result:
         eta=totals["n_uncovered"] / n_tried if n_tried else None,
         n_too_long=next((r.trained.n_too_long for r in reversed(history.rounds) if r.trained.n_examples), 0),
         n_solved=int(history.total("n_solved")),
+        n_unconfirmed=int(history.total("n_unconfirmed")) + len(unconfirmed),
+        usd_unconfirmed=history.total("usd_unconfirmed") + math.fsum(unconfirmed),
+        usd_account=totals["usd"] + _spent_by_others(run),
         seconds=sum(step.seconds for step in run.journal.steps),
         phases=phases,
         **totals,
@@ -132,6 +144,12 @@ def result_of(run: Run) -> Result:
         result.prompts_changed = look.edition != history.edition.number
     result.notes = notes(run) if run.editions else []
     return result
+
+
+def _spent_by_others(run: Run) -> float:
+    """Under the same budget."""
+    charges = list(account_of(run.config.account, home_of_run(run.path)).charges.values())
+    return math.fsum(charge.usd for charge in charges if charge.payer != run.history.configured.run_id)
 
 
 def home_status() -> list[Result | Damaged]:

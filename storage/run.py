@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from autotune.config import Config
+from autotune.config.sources import LIMIT_KEYS, MORE_TRIES_KEYS
 from autotune.errors import InputError
-from autotune.files import home
 from autotune.history import (
     UNTRAINED,
     Configured,
@@ -27,11 +27,12 @@ from autotune.history import (
     Scored,
     Trained,
 )
-from autotune.parts import Parts
+from autotune.homes import home
+from autotune.parts import Parts, writer_of
 from autotune.problems import Drawn
 from autotune.problems.base import Side
 from autotune.protocols import Model, PromptSet
-from autotune.sources.holdings import Holdings, Trace
+from autotune.sources.holdings import LIMITED, Holdings, Trace
 from autotune.storage import tables
 from autotune.storage.journal import Journal, Step
 from autotune.types import Ints, Prompt
@@ -144,6 +145,15 @@ class Run:
             return pl.Series(drawn.ids(positions))
         return self.identifiers(side)["id"].gather(positions)
 
+    def traces(self, queried: Step) -> pl.LazyFrame:
+        """A query step's replies. Format 1 did not record their writer, which was the run's only one."""
+        if queried.seal.format > 1:
+            return queried.scan("traces")
+        before = self.history.records[: self.journal.steps.index(queried)]
+        then = next(record for record in reversed(before) if isinstance(record, Configured))
+        writer = writer_of(Config.model_validate_json(then.config), json.loads(then.identities))
+        return queried.scan("traces").with_columns(is_stated=False, writer=pl.lit(writer))
+
     def model_folder(self, model: int) -> Path | None:
         return None if model == UNTRAINED else self.by_round[model, Trained].seal.path("model")
 
@@ -168,7 +178,7 @@ class Run:
             self.by_round[len(history.rounds), type(record)] = step
         history.add(record)
         if isinstance(record, Configured):
-            self.parts = Parts(history.config, json.loads(record.identities), self.model, history.first_epsilon)
+            self.parts = Parts(history.config, json.loads(record.identities), self.model, history.first_config)
 
     def _hold(self, step: Step) -> None:
         holdings = self._holdings
@@ -178,14 +188,16 @@ class Run:
                     if trace is not None:
                         holdings.inputs[key], holdings.solved[key] = tables.unpack(*packed), (trace,)
             case Queried() as queried if queried.n_asked:
-                traces = step.scan("traces").filter(pl.col("outcome").is_in(["kept", "cut_off"])).collect()
-                holdings.add(tables.asked_of(step.table("asked")), (Trace(*row) for row in traces.iter_rows()))
+                traces = self.traces(step).filter(pl.col("outcome").is_in(["kept", *LIMITED])).collect()
+                holdings.add(
+                    tables.asked_of(step.table("asked")), (Trace(**row) for row in traces.iter_rows(named=True))
+                )
             case Edition() as edition:
-                holdings.recent.clear()
+                holdings.start_again()
                 holdings.owned.clear()
                 for prompt in tables.prompts_of(step.table("owned")) if edition.n_owned else ():
                     holdings.inputs[prompt.key] = prompt.input
                     holdings.owned[prompt.key] = (*holdings.owned.get(prompt.key, ()), prompt.trace or "")
             case Configured() as configured:
-                holdings.recent.clear()
-                holdings.reopen(bool(configured.raised - {"max_tokens"}), "max_tokens" in configured.raised)
+                keys = configured.source_keys
+                holdings.start_again(configured.replaces_source, bool(keys & MORE_TRIES_KEYS), bool(keys & LIMIT_KEYS))

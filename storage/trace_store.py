@@ -1,128 +1,142 @@
-"""The trace store, which all runs share, and the ledger of what each has been charged.
+"""The replies that all runs share, and the claims that keep two of them from buying the same one.
 
 It is SQLite rather than Parquet because each reply must be durable by itself, and several
-processes write at once.
+processes write at once. No money is recorded here: see accounts.py.
 """
 
 import fcntl
 import os
 import sqlite3
+import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import filelock
-import polars as pl
 
 from autotune.errors import RecordError
-from autotune.storage import tables
 from autotune.types import Reply
 
-FORMAT = 1
-_SCHEMA = f"""
-PRAGMA journal_mode = WAL;
-BEGIN;
-CREATE TABLE replies (
-    key TEXT PRIMARY KEY, max_tokens INTEGER, text TEXT, finish TEXT, cause TEXT, log_prob REAL,
-    input_tokens INTEGER, output_tokens INTEGER, hidden_tokens INTEGER);
-CREATE TABLE charges (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT, round INTEGER, request TEXT, usd REAL, settled INTEGER);
-CREATE INDEX charges_by_round ON charges (run, round);
-CREATE TABLE batches (run TEXT, round INTEGER, batch TEXT, PRIMARY KEY (run, round));
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+FORMAT = 2
+_COLUMNS = "text, finish, cause, log_prob, input_tokens, output_tokens, hidden_tokens, stated_usd"
+_UPGRADES = {  # from each earlier format; 0 is an empty file
+    0: f"CREATE TABLE replies (key TEXT PRIMARY KEY, max_tokens INTEGER, {_COLUMNS}, checksum)",
+    1: "ALTER TABLE replies ADD COLUMN stated_usd; ALTER TABLE replies ADD COLUMN checksum",
+}
 
 
-def connect(home: Path) -> sqlite3.Connection:
-    home.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(home / "traces.lock"):
-        connection = sqlite3.connect(home / "traces.db", timeout=120, isolation_level=None, check_same_thread=False)
-        try:
-            version = connection.execute("PRAGMA user_version").fetchone()[0]
-        except sqlite3.DatabaseError as error:
-            raise RecordError(f"{home / 'traces.db'} is damaged ({error}). Restore it from a copy.") from error
-        if version > FORMAT:
-            raise RecordError(
-                f"{home / 'traces.db'} has format {version}, and this version reads {FORMAT}. Upgrade AutoTune."
-            )
-        if version == 0:
-            connection.executescript(_SCHEMA)
-    connection.execute("PRAGMA synchronous = FULL")
-    return connection
+def still_serves(reply: Reply, asked_with: int, max_tokens: int) -> bool:
+    """Whether a reply to a request with one token limit answers the same request with another."""
+    if reply.finish == "cut_off":
+        return asked_with >= max_tokens
+    return reply.finish != "rejected" or asked_with == max_tokens
 
 
-class StoreLedger:
-    """The `Ledger` of one round. `limit` is the dollars that were left when the round began."""
+class TraceStore:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / "traces.db"
+        with filelock.FileLock(folder / "traces.lock"), self._naming_damage():
+            self._db = sqlite3.connect(self.path, timeout=120, isolation_level=None, check_same_thread=False)
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT:
+                raise RecordError(
+                    f"{self.path} has format {version}, and this version reads {FORMAT}. Upgrade AutoTune."
+                )
+            if version < FORMAT:
+                upgrade = f"BEGIN; {_UPGRADES[version]}; PRAGMA user_version = {FORMAT}; COMMIT;"
+                self._db.executescript(f"PRAGMA journal_mode = WAL; {upgrade}")
+            self._db.execute("PRAGMA synchronous = FULL")
 
-    def __init__(self, home: Path, run_id: str, round: int, limit: float | None) -> None:
-        self.run_id, self._scope, self._limit = run_id, (run_id, round), limit
-        self._db = connect(home)
-        self._claims = os.open(home / "traces.claims", os.O_RDWR | os.O_CREAT)
-        self._amounts: dict[int, float] = dict(
-            self._db.execute("SELECT number, usd FROM charges WHERE run = ? AND round = ?", self._scope)
-        )
-        self.spent = sum(self._amounts.values())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._claims)
+    def close(self) -> None:
         self._db.close()
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            yield
-
     def find(self, keys: Sequence[str], max_tokens: int) -> dict[str, Reply]:
-        query = "SELECT * FROM replies WHERE key = ? AND (finish != 'cut_off' OR max_tokens >= ?)"
-        rows = (self._db.execute(query, (key, max_tokens)).fetchone() for key in keys)
-        return {row[0]: Reply(*row[2:]) for row in rows if row}
+        found = {}
+        for start in range(0, len(keys), 500):
+            part = keys[start : start + 500]
+            query = (
+                f"SELECT key, max_tokens, checksum, {_COLUMNS} FROM replies WHERE key IN ({','.join('?' * len(part))})"
+            )
+            for key, asked_with, checksum, *fields in self.select(query, *part):
+                reply = Reply(*fields)
+                if checksum not in (None, _checksum(reply)):
+                    raise self._damaged(f"the reply {key} does not match its checksum")
+                if still_serves(reply, asked_with, max_tokens):
+                    found[key] = reply
+        return found
 
-    def keep(self, key: str, max_tokens: int, reply: Reply) -> None:
-        self._db.execute("INSERT OR REPLACE INTO replies VALUES (?,?,?,?,?,?,?,?,?)", (key, max_tokens, *reply[:7]))
+    def keep(self, replies: Sequence[tuple[str, int, Reply]]) -> None:
+        """Each with its key and its request's token limit. They are on the disk when this returns."""
+        rows = [(key, max_tokens, *reply[:8], _checksum(reply)) for key, max_tokens, reply in replies]
+        with self._naming_damage(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.executemany("INSERT OR REPLACE INTO replies VALUES (?,?,?,?,?,?,?,?,?,?,?)", rows)
+
+    def select(self, query: str, *values: Any) -> list[Any]:
+        with self._naming_damage():
+            return self._db.execute(query, values).fetchall()
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # text that is not UTF-8 has none
+            if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR")):
+                raise self._damaged(str(error)) from error
+            raise RecordError(f"{self.path} cannot be used: {error}. Put that right, and run again.") from error
+
+    def _damaged(self, cause: str) -> RecordError:
+        advice = "Restore it from a copy; or delete it, and the replies that only it held are bought again."
+        return RecordError(f"{self.path} is damaged ({cause}). {advice}")
+
+
+def _checksum(reply: Reply) -> int:
+    return zlib.crc32(reply.text.encode())
+
+
+class Claims:
+    """Locks on single bytes of an empty file, which a killed process cannot leave behind.
+
+    Such a lock belongs to the whole process, and closing any descriptor of the file drops them all. So a process opens
+    the file once, and keeps its threads apart itself.
+    """
+
+    _guard = threading.Lock()
+    _files: dict[Path, tuple[int, dict[str, "Claims"], set["Claims"]]] = {}  # descriptor, holders by key, users
+
+    def __init__(self, folder: Path) -> None:
+        self._path = (folder / "traces.claims").resolve()
+        with self._guard:
+            if self._path not in self._files:
+                self._files[self._path] = (os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), {}, set())
+            self._descriptor, self._holders, self._users = self._files[self._path]
+            self._users.add(self)
 
     def claim(self, key: str) -> bool:
-        """A lock on one byte of an empty file, which a killed process cannot leave behind."""
-        try:
-            fcntl.lockf(self._claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[:15], 16))
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+        with self._guard:
+            if key in self._holders:
+                return False
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[:15], 16))
+            except (BlockingIOError, PermissionError):
+                return False
+            self._holders[key] = self
+            return True
 
     def unclaim(self, key: str) -> None:
-        fcntl.lockf(self._claims, fcntl.LOCK_UN, 1, int(key[:15], 16))
+        with self._guard:
+            if self._holders.get(key) is self:
+                del self._holders[key]
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, int(key[:15], 16))
 
-    def reserve(self, key: str, usd: float) -> int | None:
-        if self._limit is not None and usd and self.spent + usd > self._limit:
-            return None
-        charge = self._db.execute(
-            "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, 0)", (*self._scope, key, usd)
-        ).lastrowid
-        assert charge
-        self._amounts[charge] = usd
-        self.spent += usd
-        return charge
-
-    def settle(self, charge: int, usd: float) -> None:
-        self._db.execute("UPDATE charges SET usd = ?, settled = 1 WHERE number = ?", (usd, charge))
-        self.spent += usd - self._amounts.pop(charge)
-
-    def release(self, charge: int) -> None:
-        self._db.execute("DELETE FROM charges WHERE number = ?", (charge,))
-        self.spent -= self._amounts.pop(charge)
-
-    def remember(self, batch: str | None) -> None:
-        self._db.execute("INSERT OR REPLACE INTO batches VALUES (?, ?, ?)", (*self._scope, batch))
-
-    def recall(self) -> str | None:
-        row = self._db.execute("SELECT batch FROM batches WHERE run = ? AND round = ?", self._scope).fetchone()
-        return row[0] if row else None
-
-    def charges(self) -> pl.DataFrame:
-        query = "SELECT request, usd, settled FROM charges WHERE run = ? AND round = ? ORDER BY number"
-        return tables.from_rows("charges", ((k, usd, bool(s)) for k, usd, s in self._db.execute(query, self._scope)))
+    def close(self) -> None:
+        for key in list(self._holders):
+            self.unclaim(key)
+        with self._guard:
+            self._users.remove(self)
+            if not self._users:
+                os.close(self._files.pop(self._path)[0])

@@ -59,7 +59,10 @@ def certify_shard(run: Run, members: tuple[int, ...], positions: Sequence[int]) 
 
 
 def summarise_verdicts(look: Look, verdicts: pl.DataFrame) -> Scored:
-    n_wrong, n_right = int((~verdicts["correct"]).sum()), verdicts["n_right"].drop_nulls().to_numpy()
+    n_wrong, n_right = (
+        int((~verdicts["correct"]).sum()) + look.n_unscorable,
+        verdicts["n_right"].drop_nulls().to_numpy(),
+    )
     return Scored(
         n_wrong,
         bound_of(look, n_wrong),

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from functools import wraps
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import polars as pl
 
-from autotune.errors import RunWarning
+from autotune.errors import warn
 from autotune.files import atomic, digest
 from autotune.history import Look, Plan, Record
 from autotune.storage.journal import scan_table, write_table
@@ -45,7 +44,7 @@ class Watcher:
 
     def warned(self, text: str) -> None:
         """Something that the user should know now, and not only at the end."""
-        warnings.warn(text, RunWarning, stacklevel=1)
+        warn(text)
 
 
 @dataclass
@@ -54,10 +53,11 @@ class Job:
     map: Mapper = in_process
     watchers: list[Watcher] = field(default_factory=lambda: [Watcher()])  # the first is the user's
     orchestrated: bool = False  # steps are Prefect tasks
+    usd_share: float | None = None  # the most that this run may take of a budget that it shares
     scratch: Path = field(init=False)  # of the step in hand
     _said: set[str] = field(init=False, default_factory=set)
 
-    def warn(self, texts: Iterable[str]) -> None:
+    def warn(self, *texts: str) -> None:
         for text in texts:
             if text not in self._said:
                 self._said.add(text)

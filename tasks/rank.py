@@ -7,7 +7,6 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from autotune.config import RecordedTeacher
 from autotune.history import Plan, Ranked
 from autotune.ranking import eta, rank_lazily
 from autotune.storage import tables
@@ -44,7 +43,7 @@ def candidates(run: Run, plan: Plan, start: int, end: int) -> tuple[list[Prompt]
     positions = np.arange(start, end)
     prompts = pool.take((positions % len(pool)).tolist())
     holdings = run.holdings
-    needs_record = isinstance(run.config.teacher, RecordedTeacher) and run.config.method != "answer-only"
+    needs_record = run.config.source.needs_recorded_trace
     if plan.skip_owned or needs_record:
         is_open = [
             not plan.skip_owned if holdings.is_settled(prompt.key) else bool(prompt.trace or not needs_record)

@@ -44,6 +44,13 @@ def server(monkeypatch):
         fake.shutdown()
 
 
+@pytest.fixture
+def paid(server, prompts, monkeypatch):
+    """A config with a paid teacher."""
+    monkeypatch.setattr("autotune.sources.paid.throttle.BACKOFF", (0.01,) * 9)
+    return toy.config(prompts, teacher=server.settings(concurrency=8), budget={"usd": 5})
+
+
 @pytest.fixture(scope="session")
 def tiny_lm(tmp_path_factory):
     """A real Llama with random weights and a chat template, small enough to train in seconds."""

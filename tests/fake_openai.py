@@ -27,6 +27,8 @@ class FakeOpenAI(ThreadingHTTPServer):
         self.behave, self.delay = (lambda n: "ok"), 0.0
         self.bill, self.billed, self.times, self.bodies = 0.0, Counter(), [], []
         self.files, self.batches, self.batch_end, self.batch_share = {}, {}, "completed", 1.0
+        self.markup, self.states_cost = 1.0, False  # what it really charges, over PRICES
+        self.listing, self.max_enqueued, self.in_flight, self.widths = {}, 10**9, 0, []
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -48,36 +50,50 @@ class FakeOpenAI(ThreadingHTTPServer):
         )
 
     def complete(self, body, how):
-        prompt, limit = body["messages"][-1]["content"], body["max_tokens"]
-        read, written = len(prompt) // 4 + 8, {"length": limit, "overrun": 10 * limit}.get(how, min(limit, 30))
+        prompt, limit = body["messages"][-1]["content"], body.get("max_tokens") or body["max_completion_tokens"]
+        is_uncapped = how == "overrun" and "max_tokens" in body
+        read, written = (
+            len(prompt) // 4 + 8,
+            10 * limit if is_uncapped else limit if how == "length" else min(limit, 30),
+        )
+        surcharged = {"priority": (1.75, 1.75), "cache_write": (1.25, 1)}.get(how, (1, 1))
+        usd = self.markup * (read * PRICES["input"] * surcharged[0] + written * PRICES["output"] * surcharged[1]) / 1e6
         with self.lock:
-            self.bill += (read * PRICES["input"] + written * PRICES["output"]) / 1e6
+            self.bill += usd
             self.billed[prompt] += 1
-        answer = f"Answer: {'banana' if how == 'wrong' else toy.number_of(prompt)}"
-        message = {
-            "null": {"content": None},
-            "refusal": {"content": None, "refusal": "I will not."},
-            "reasoning_content": {"content": answer, "reasoning_content": "Deep thought."},
-            "reasoning": {"content": answer, "reasoning": "Deep thought."},
-            "inline": {"content": f"<think>\nDeep thought.\n</think>\n{answer}"},
-        }.get(how, {"content": f"I recall it.\n{answer}"})
         usage = {
             "prompt_tokens": read,
-            "completion_tokens": written,
-            "completion_tokens_details": {"reasoning_tokens": 20 * (how == "hidden")},
+            "completion_tokens": 5 if how == "hidden_in_total" else written,
+            "total_tokens": read + written,
+            "completion_tokens_details": {"reasoning_tokens": 20 * (how in ("hidden", "hidden_with_steps"))},
+            "prompt_tokens_details": {"cache_write_tokens": read * (how == "cache_write")},
+            "cost": usd if self.states_cost else None,
         }
+        answer = f"Answer: {'banana' if how == 'wrong' else toy.number_of(prompt)}"
+        message = messages(answer).get(how, {"content": f"I recall it.\n{answer}"})
         choice = {"message": message, "finish_reason": "length" if how == "length" or limit < 30 else "stop"}
-        return {"choices": None if how == "no_choices" else [choice], "usage": None if how == "no_usage" else usage}
+        return {
+            "choices": None if how == "no_choices" else [choice],
+            "usage": None if how == "no_usage" else usage,
+            "service_tier": "priority" if how == "priority" else "default",
+        }
 
     def batch(self, name):
         batch = self.batches[name]
         if batch["status"] == "in_progress" and self.batch_end != "in_progress":
             lines = self.files[batch["input_file_id"]]
+            if len(lines) > self.max_enqueued:
+                error = {"code": "token_limit_exceeded", "message": "Enqueued token limit reached"}
+                batch |= {"status": "failed", "errors": {"data": [error]}}
+                return batch
             ran = lines[: max(1, round(self.batch_share * len(lines)))]
             self.files[f"out-{name}"] = [
                 {
                     "custom_id": line["custom_id"],
-                    "response": {"status_code": 200, "body": self.complete(line["body"], "ok")},
+                    "response": {
+                        "status_code": 200,
+                        "body": self.complete(line["body"], self.behave(self.billed.total())),
+                    },
                 }
                 for line in ran
             ]
@@ -89,6 +105,38 @@ class FakeOpenAI(ThreadingHTTPServer):
         return batch
 
 
+def thoughts(answer):
+    """The forms in which servers send reasoning."""
+    thought, text = "Deep thought.", {"type": "text", "text": answer}
+    return {
+        "reasoning_content": {"content": answer, "reasoning_content": thought},
+        "reasoning": {"content": answer, "reasoning": thought},
+        "inline": {"content": f"<think>\n{thought}\n</think>\n{answer}"},
+        "opened_by_template": {"content": f"{thought}</think>{answer}"},
+        "stray_tag": {"content": f"</think>\n\n{answer}", "reasoning_content": thought},
+        "parts": {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": thought}]}, text]},
+        "plain_parts": {"content": [{"type": "thinking", "thinking": thought}, text]},
+        "details": {
+            "content": answer,
+            "reasoning_details": [{"type": "reasoning.text", "text": thought}, {"type": "reasoning.encrypted"}],
+        },
+        "harmony": {
+            "content": f"<|channel|>analysis<|message|>{thought}<|end|>"
+            f"<|start|>assistant<|channel|>final<|message|>{answer}<|return|>"
+        },
+        "stripped_harmony": {"content": f"analysis{thought}assistantfinal{answer}"},
+    }
+
+
+def messages(answer):
+    return thoughts(answer) | {
+        "null": {"content": None},
+        "refusal": {"content": None, "refusal": "I will not."},
+        "hidden": {"content": answer},
+        "hidden_in_total": {"content": answer},
+    }
+
+
 ERRORS = {
     "429": (429, "Slow down"),
     "500": (500, "Oops"),
@@ -97,6 +145,11 @@ ERRORS = {
     "unknown_model": (404, "The model does not exist"),
     "revoked": (401, f"Incorrect API key provided: {KEY}"),
     "too_long": (400, "This model's maximum context length is 4096 tokens"),
+    "busy": (402, "In-flight budget exhausted"),
+    "no_room": (400, "This model's maximum context length is 200 tokens. However, you requested 230 tokens"),
+    "old_name": (400, "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead."),
+    "billed_408": (408, "The operation was timeout"),
+    "billed_filter": (400, "The response was filtered due to the prompt triggering the content management policy"),
     "bad_field": (400, "Unsupported parameter: temperature"),
 }
 
@@ -121,11 +174,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != f"Bearer {KEY}":
             self.send(401, {"error": {"message": f"Bad key: {self.headers['Authorization']}"}})
         elif parts == ["models"]:
-            self.send(200, {"data": [{"id": "teacher"}, {"id": "other"}]})
+            self.send(200, {"data": [{"id": "teacher"} | self.server.listing, {"id": "other"}]})
         elif parts == ["batches"]:
             self.send(200, {"data": list(self.server.batches.values()), "has_more": False})
         elif parts[0] == "batches":
             self.send(200, self.server.batch(parts[1]))
+        elif parts[1] not in self.server.files:
+            self.send(404, {"error": {"message": "No such file"}})
         else:
             self.send(200, "\n".join(map(json.dumps, self.server.files[parts[1]])), "application/octet-stream")
 
@@ -138,11 +193,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(200, {"id": name})
         body = json.loads(raw)
         with server.lock:
+            server.bodies.append(body)
             how = server.behave(len(server.times))
             server.times.append(time.time())
-            server.bodies.append(body)
         if how in ERRORS or how.startswith("wait "):
             status, message = ERRORS.get(how, ERRORS["429"])
+            if how.startswith("billed"):
+                server.complete(body, "length")
             return self.send(
                 status, {"error": {"message": message}}, Retry_After=how[5:] if how.startswith("wait ") else "0"
             )
@@ -155,10 +212,17 @@ class Handler(BaseHTTPRequestHandler):
             }
         else:
             payload = server.complete(body, how)
+        with server.lock:
+            server.in_flight += 1
+            server.widths.append(server.in_flight)
         time.sleep({"hang": 1.5, "hang_long": 60}.get(how, server.delay))
+        with server.lock:
+            server.in_flight -= 1
         if how == "drop":
             self.close_connection = True
         elif how == "text":
-            self.send(200, f"Service says hello to {KEY}", "text/plain")
+            self.send(200, f"<h1>Down for maintenance, {KEY}</h1>", "text/html")
+        elif how in ("error_in_200", "empty"):
+            self.send(200, "" if how == "empty" else {"error": {"code": 502, "message": "Provider returned error"}})
         else:
             self.send(200, payload)

@@ -9,6 +9,7 @@ from pathlib import Path
 import autotune
 from autotune.files import digest
 from autotune.history import Configured
+from autotune.storage.notes import all_traces
 from autotune.storage.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +25,15 @@ def run(config, *overrides):
     return autotune.run(config, overrides, track=False)
 
 
+def one_round(n_prompts):
+    """Settings under which a run asks for this many prompts, and stops."""
+    return {"method": "uniform", "phases": 1, "weak_size": n_prompts}
+
+
+def outcomes(result):
+    return dict(all_traces(Run.open(result.path)).group_by("outcome").len().collect().iter_rows())
+
+
 def cli(*arguments, status=0):
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=400)
     assert done.returncode == status, done.stderr
@@ -37,7 +47,10 @@ def cli_json(*arguments):
 
 def untracked_process(config):
     """A run in a process of its own, without the seconds that Prefect and MLflow take to start."""
-    code = "import autotune, json, sys; autotune.run(json.loads(sys.argv[1]), track=False)"
+    code = (
+        "import autotune, json, sys; from autotune.sources.paid import throttle; throttle.BACKOFF = (0.01,) * 9; "
+        "autotune.run(json.loads(sys.argv[1]), track=False)"
+    )
     return subprocess.Popen([sys.executable, "-P", "-c", code, json.dumps(config)], stderr=subprocess.DEVNULL)
 
 

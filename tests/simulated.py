@@ -45,7 +45,9 @@ class Simulated:
 
     def next(self):
         history = self.history
-        return certificate.due_look(history) or build_curriculum(history.config, history.first_epsilon).next(history)
+        return certificate.due_look(history) or build_curriculum(history.config, history.first_config.epsilon).next(
+            history
+        )
 
     def round(self, plan, n_wrong=None, n_served=None, fitted=True, err_j=0.1):
         """Carry out a plan. Every prompt that it selects gets a trace."""

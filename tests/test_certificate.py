@@ -4,13 +4,16 @@ import json
 import random
 from pathlib import Path
 
+import polars as pl
 import pytest
 import toy
 from helpers import automaton, run
 
 import autotune
+from autotune import draws
 from autotune.bounds import upper_bound
 from autotune.flows.export import export_pyfunc
+from autotune.storage.prompts.distinct import problem_ids
 from autotune.storage.run import Run
 from autotune.tasks.job import Watcher
 
@@ -157,3 +160,28 @@ def test_a_looser_epsilon_continues_the_same_run(method):
     assert not tight.certified and (loose.certified, loose.n_cot) == (True, tight.n_cot)
     assert autotune.load("run").predict(prompts) == answers
     assert autotune.audit("run").failures == []
+
+
+def test_certificate_prompts_that_were_trained_on_count_as_wrong_or_are_refused(prompts):
+    rows, files = toy.rows(3400), {"path": prompts, "holdout": "h.jsonl"}
+    toy.write("h.jsonl", rows[3000:])
+    first = run(config := toy.config(prompts, epsilon=0.2) | {"prompts": files})
+    toy.write("h.jsonl", rows[3000:] + rows[:3])
+    second = run(config)
+    assert (second.n_holdout, second.n_wrong) == (403, first.n_wrong + 3) and autotune.audit("toy").failures == []
+    toy.write("h.jsonl", rows[3000:] + rows[:200])
+    with pytest.raises(autotune.InputError, match="200 of the 600 prompts"):
+        run(config)
+
+
+def test_many_groups_that_one_prompt_joins_are_refused():
+    rows = [row | {"family": str(i)} for i, row in enumerate(toy.rows(900))]
+    rows += [rows[0] | {"family": str(i)} for i in range(300)]
+    with pytest.raises(autotune.InputError, match=r"300 groups are joined .* item 0,"):
+        run(toy.config(toy.write("p.jsonl", rows)), "prompts.group=family")
+
+
+def test_the_rule_for_spellings_is_that_of_stored_runs():
+    spellings = pl.Series(["Sort: 1 2 34?", " sort :1  2\n34 。", "Sort: 1 23 4?", "Sort: 1 2 34)"])
+    first, second, *others = problem_ids(spellings, ignore_spelling=True)
+    assert first == second == draws.hash64(b"SORT:1_2_34") and first not in others

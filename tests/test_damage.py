@@ -10,6 +10,7 @@ from helpers import run, substance
 import autotune
 from autotune.errors import RecordError
 from autotune.predictor import Predictor
+from autotune.storage import accounts
 from autotune.tasks.job import Watcher
 
 
@@ -81,6 +82,18 @@ def test_a_junk_trace_store_is_named_and_not_called_safe(call, prompts, home):
     (home / "traces.db").write_text("junk " * 1000)
     status, _, err = call("plan", toy.write_toml("c.toml", config), "--pilot", 1)
     assert status == 1 and "traces.db is damaged" in err and "safe" not in err and not toy.calls
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("traces.db", b"recall", b"recoil"), ("accounts/toy.jsonl", b"0.01", b"0.00")]
+)
+def test_a_changed_reply_or_charge_is_named(name, old, new, prompts, home):
+    config = toy.config(prompts, teacher={"kind": "python", "function": "toy:paid"}, budget={"usd": 5})
+    autotune.plan(config, pilot=3)
+    (home / name).write_bytes((home / name).read_bytes().replace(old, new))
+    accounts._account_at.cache_clear()  # as in a new process
+    with pytest.raises(RecordError, match=f"{name} is damaged"):
+        autotune.plan(config, pilot=3)
 
 
 def test_a_damaged_shard_of_an_unfinished_step_is_done_again(prompts, home, monkeypatch):

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotune
-from autotune.config_file import load_config
+from autotune.config.loading import load_config
 from autotune.errors import InputError
 from autotune.flows.export import export_traces
 from autotune.flows.init import init

@@ -87,6 +87,7 @@ def test_a_paid_run_goes_on_and_buys_nothing_again(name, stored, server):
 def test_a_renewed_delta_is_noted_and_going_on_scores_the_whole_file(stored):
     assert "covers only the newer rows" in autotune.audit("grown").notes[0]
     assert "covers only the newer rows" in autotune.load("grown").result.notes[0]
+    assert not autotune.load("grown").result.certified
     result = autotune.resume("grown", [HERE], track=False)
     assert (result.certified, result.n_holdout, result.look_delta) == (False, 468, 0.05 / 6)
     assert autotune.audit("grown").failures == []

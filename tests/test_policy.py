@@ -1,6 +1,5 @@
 """The certificate's policy and the curricula, as functions of a history."""
 
-
 import pytest
 from simulated import Simulated, fire
 
@@ -183,3 +182,19 @@ def test_the_curriculas_next_move(settings, rounds, kind, expected):
 def test_an_unfitted_model_is_trained_more_before_anything_is_bought():
     move = after([500, 400, 350, 320, UNFITTED])
     assert (move.quota, move.train_more, move.phase) == (0, True, 3)
+
+
+def test_rechecks_under_a_loose_epsilon_give_no_free_tries_at_a_tight_one():
+    run = looked_at(30, epsilon=0.3)
+    for night_number, n_wrong in enumerate([30, 30, 15]):  # the last would meet 5% at the first share
+        night(run.configure(epsilon=0.3), n_wrong, 501 + night_number).configure(epsilon=0.05).run()
+    assert upper_bound(15, 503, FIRST) <= 0.05 and not certificate.is_certified(run.history)
+
+
+@pytest.mark.parametrize(("settings", "reason"), [({"method": "uniform"}, "plateau"), ({"phases": 3}, "phases_done")])
+def test_a_few_new_rows_do_not_restart_a_run_that_has_given_up(settings, reason):
+    run = Simulated(lambda model, side: 200, **settings).prompts().run()
+    n_cot = run.history.total("n_cot")
+    for _ in range(3):
+        assert (night(run, 201).history.stop.reason, run.history.total("n_cot")) == (reason, n_cot)
+    assert night(run, 300).history.total("n_cot") > n_cot

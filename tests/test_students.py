@@ -16,7 +16,8 @@ import transformers
 from fake_openai import Handler
 from safetensors.torch import load_file
 
-from autotune import config, draws
+from autotune import draws
+from autotune.config.students import HuggingFaceConfig, TransformerConfig
 from autotune.errors import AutoTuneError
 from autotune.students.codec import Codec
 from autotune.students.fast import private_api
@@ -158,11 +159,11 @@ def train(student, folder, examples=EXAMPLES, start=None, **lesson):
 
 @pytest.fixture
 def lora(tiny_lm):
-    return lambda **own: HuggingFaceStudent(config.HuggingFaceStudent(kind="huggingface", model=str(tiny_lm), **own))
+    return lambda **own: HuggingFaceStudent(HuggingFaceConfig(kind="huggingface", model=str(tiny_lm), **own))
 
 
 def test_the_transformer_learns_one_of_a_prompts_keepers(tmp_path):
-    student = TransformerStudent(config.TransformerStudent(kind="transformer"), 0)
+    student = TransformerStudent(TransformerConfig(kind="transformer"), 0)
     train(student, tmp_path, [Example("a", ("Answer: 1", "so Answer: 1")), Example("b", ("Answer: 2",))])
     model = student.load(tmp_path / "model")
     assert model.greedy(["b"]).texts == ["Answer: 2"]

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import time
 from pathlib import Path
 
 
@@ -130,6 +131,15 @@ def teacher(prompt, sample):
     return f"I recall it.\nAnswer: {number_of(prompt)}"
 
 
+def paid(prompt, sample):
+    return {"trace": teacher(prompt, sample), "usd": 0.01}
+
+
+def slow(prompt, sample):
+    time.sleep(0.01)
+    return teacher(prompt, sample)
+
+
 def one_in_four(prompt, sample):
     calls.append((prompt, sample))
     return f"Answer: {number_of(prompt) if random.Random(f'{prompt}{sample}').random() < 0.25 else 'wrong'}"
@@ -142,6 +152,13 @@ def always_wrong(prompt, sample):
 
 def check(answer, row):
     return answer == number_of(row["prompt"]) and row["reasoning"].startswith("Its kind")
+
+
+def sleepy(answer, row):
+    """A banana is always right, and takes a minute to check for as long as a file is there."""
+    if answer == "banana" and Path("hang").exists():
+        time.sleep(60)
+    return answer in (row["answer"], "banana")
 
 
 def unruly(answer, row):

@@ -1,21 +1,13 @@
 """Curricula decide which prompts to accept, how models combine, and when to stop."""
 
-from autotune.config import Config, Method
+from pkgutil import resolve_name
+
+from autotune.config import Config
+from autotune.config.registry import METHODS
 from autotune.curricula.base import Curriculum, Move
-from autotune.curricula.boosted import AutoTune, AutoTuneStochastic
-from autotune.curricula.growing import Counterexample, FilterOnce, Uniform
 
-__all__ = ["CURRICULA", "Curriculum", "Move", "build_curriculum"]
-
-CURRICULA: dict[Method, type[Curriculum]] = {
-    "counterexample": Counterexample,
-    "uniform": Uniform,
-    "filter-once": FilterOnce,
-    "answer-only": Uniform,  # with gold answers as its source
-    "autotune": AutoTune,
-    "autotune-stochastic": AutoTuneStochastic,
-}
+__all__ = ["Curriculum", "Move", "build_curriculum"]
 
 
 def build_curriculum(config: Config, first_epsilon: float | None = None) -> Curriculum:
-    return CURRICULA[config.method](config, first_epsilon or config.epsilon)
+    return resolve_name(METHODS[config.method])(config, first_epsilon or config.epsilon)

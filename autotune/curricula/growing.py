@@ -6,13 +6,15 @@ are the same for all, so a comparison between them is fair.
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 
 from autotune import certificate
 from autotune.bounds import standard_error
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
-from autotune.history import UNTRAINED, History, Plan, Round, StopReason
+from autotune.history import UNTRAINED, Configured, History, Plan, Round, StopReason
 
 PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late learner
+BATCH_QUOTA = 128  # the least, with the Batch API
 
 
 def _gain(earlier: Round, later: Round) -> float:
@@ -27,6 +29,19 @@ def _is_stalled(rounds: list[Round], factor: int) -> bool:
     early = [round for round in rounds if 0 < factor * round.n_traces <= n_traces]
     late = [round for round in rounds if factor * round.n_traces > n_traces]
     return bool(early and late) and all(_gain(early[-1], round) <= 1 for round in late)
+
+
+def _gave_up_for_good(history: History) -> bool:
+    """The run stopped buying by its own judgement, and since then only a few rows have changed."""
+    if not history.stops or history.stops[-1].reason not in ("plateau", "phases_done"):
+        return False
+    then = next((round for round in reversed(history.rounds) if round.plan.quota), history.rounds[0])
+    since = takewhile(lambda record: record is not history.stops[-1], reversed(history.records))
+    return (
+        not any(isinstance(record, Configured) and (record.changed or record.replaces_source) for record in since)
+        and history.edition.n_pool < certificate.GROWTH * history.editions[then.plan.edition].n_pool
+        and abs(_gain(then, history.rounds[-1])) <= 2
+    )
 
 
 class Uniform(Curriculum):
@@ -92,8 +107,11 @@ class Uniform(Curriculum):
 
     def _buying(self, history: History, plan: Plan) -> Plan:
         n_asked = sum(round.queried.n_served + round.sampled.n_solved for round in history.rounds)
-        first = self.config.weak_size or history.configured.first_quota
-        quota = self.quota(history, n_asked) if n_asked else first
+        quota = self.quota(history, n_asked) if n_asked else history.configured.first_quota
+        if self.config.source.is_batched:  # a round may take a day, so each doubles what has been bought
+            quota = max(quota, n_asked, BATCH_QUOTA)
+        if self.config.weak_size and not n_asked:
+            quota = self.config.weak_size
         judges, retries = self.judges(history), self.retries(history)
         quota = quota if retries else affordable(history, quota)  # retries leave only a part of it to buy
         error = next(r.measured.error for r in reversed(history.rounds) if not judges or r.members == judges)
@@ -121,6 +139,8 @@ class Uniform(Curriculum):
     def _reason_to_stop(self, history: History) -> StopReason | None:
         rounds = history.current
         purchases = [round for round in rounds if round.plan.quota]
+        if not purchases and _gave_up_for_good(history):
+            return history.stops[-1].reason
         if self.config.phases and len({round.plan.phase for round in purchases}) >= self.config.phases:
             return "phases_done"
         if purchases and purchases[-1].sampled.n_accepted == 0 and purchases[-1].plan.round >= history.changed_at:
@@ -152,4 +172,4 @@ class Counterexample(Uniform):
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
         rounds = history.current
         is_fit = rounds[-1].measured.error < 1 / 4 and not _is_stalled(rounds, 2)
-        return history.configured.retries if is_fit and not self.config.reference else 0
+        return history.configured.retries if is_fit and self.config.source.allows_retries else 0

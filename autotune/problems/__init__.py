@@ -1,6 +1,6 @@
 """Built-in problems, which need no file, no download and no teacher."""
 
-from autotune import config
+from autotune.config import run as config
 from autotune.problems.addition import Addition
 from autotune.problems.automaton import Automaton
 from autotune.problems.base import Drawn, Problem

@@ -9,7 +9,8 @@ from typing import cast
 
 import numpy as np
 
-from autotune import config, draws
+from autotune import draws
+from autotune.config import run as config
 from autotune.errors import InputError
 from autotune.problems.base import Problem
 from autotune.types import Floats, Input, Ints, Seeds, with_answer

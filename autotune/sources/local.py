@@ -1,27 +1,17 @@
-"""Generators that send no request: a column, a built-in problem, the student itself, or a function."""
+"""Generators that send no request: a column, a built-in problem, or the student itself."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from autotune import config, draws
-from autotune.errors import SourceError
-from autotune.plugins import load_object
+from autotune import draws
 from autotune.problems import Problem
 from autotune.protocols import Errand, Model
-from autotune.types import Reply, Request, Rollouts, Seeds, with_answer
+from autotune.sources.keys import store_key
+from autotune.types import Prompt, Reply, Request, Rollouts, Seeds, with_answer
 from autotune.verifiers.extract import stated
-
-
-def store_key(*decisive: Any) -> str:
-    """A reply's key in the trace store: a hash of everything that decides it."""
-    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def replies_of(rollouts: Rollouts) -> list[Reply]:
@@ -46,8 +36,11 @@ class Local(ABC):
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
         """Reply to one shard. This may run on a worker."""
 
-    def probe(self) -> None:  # noqa: B027
-        """Most have nothing that could fail."""
+    def probe(self, strict: bool = False) -> list[str]:
+        return []
+
+    def worst_price(self, prompts: Sequence[Prompt]) -> None:
+        return None
 
     def generate(self, requests: Sequence[Request], errand: Errand) -> list[Reply]:
         return self.write(requests, errand.model)
@@ -57,22 +50,25 @@ class Stored(Local):
     """Its replies take work, so each shard of them goes into the trace store as it arrives."""
 
     max_tokens = 0
+    writer: str
 
     @abstractmethod
-    def key(self, request: Request, errand: Errand) -> str: ...
+    def keys(self, request: Request, errand: Errand) -> list[str]:
+        """In the trace store: the request's own, then those of requests whose replies would do as well."""
 
     def generate(self, requests: Sequence[Request], errand: Errand) -> list[Reply]:
-        keys = [self.key(request, errand) for request in requests]
-        found = errand.ledger.find(keys, self.max_tokens)
-        missing = [i for i, key in enumerate(keys) if key not in found]
+        ledger, keys = errand.ledger, [self.keys(request, errand) for request in requests]
+        stored = ledger.find([key for own in keys for key in own], self.max_tokens)
+        found = {i: stored[key] for i, own in enumerate(keys) for key in reversed(own) if key in stored}
+        missing = [i for i in range(len(requests)) if i not in found]
         shards = [missing[i : i + self.shard_size] for i in range(0, len(missing), self.shard_size)]
         for shard, replies in zip(shards, errand.spread([[requests[i] for i in s] for s in shards]), strict=True):
-            with errand.ledger.transaction():
+            with ledger.transaction():
                 for i, reply in zip(shard, replies, strict=True):
-                    errand.ledger.keep(keys[i], self.max_tokens, reply)
-                    found[keys[i]] = reply
-            errand.progress(len(found), len(keys))
-        return [found[key] for key in keys]
+                    ledger.keep(keys[i][0], self.max_tokens, reply, requests[i].id, self.writer)
+                    found[i] = reply
+            errand.progress(len(found), len(requests))
+        return [found[i] for i in range(len(requests))]
 
 
 def completed(trace: str, gold: str | None) -> str:
@@ -93,7 +89,7 @@ class GoldAnswers(Local):
 
 
 @dataclass
-class BuiltinTeacher(Local):
+class ProblemTeacher(Local):
     problem: Problem
     seed: int
 
@@ -102,53 +98,29 @@ class BuiltinTeacher(Local):
 
 
 @dataclass
-class BuiltinReference(Local):
+class ProblemReference(Local):
     problem: Problem
     seed: int
-    settings: config.BuiltinReference
+    coverage: float
+    uncovered: float
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
         prompts, seeds = [request.prompt for request in requests], _seeds(self.seed, requests)
-        return replies_of(self.problem.reference(prompts, seeds, self.settings.coverage, self.settings.uncovered))
+        return replies_of(self.problem.reference(prompts, seeds, self.coverage, self.uncovered))
 
 
 @dataclass
-class Student(Stored):
+class OwnRollouts(Stored):
     """The latest student as its own reference, which is expert iteration."""
 
     models: Callable[[int], Model]
     seed: int
+    writer: str
     shard_size = 256
 
-    def key(self, request: Request, errand: Errand) -> str:
-        return store_key("self", errand.ledger.run_id, errand.model, request.prompt.key, request.sample)
+    def keys(self, request: Request, errand: Errand) -> list[str]:
+        return [store_key("self", errand.ledger.run_id, errand.model, request.prompt.key, request.sample)]
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
         seeds = _seeds(self.seed, requests)[:, np.newaxis]
         return replies_of(self.models(model).sample([prompt.input for prompt, _ in requests], seeds))
-
-
-@dataclass
-class Function(Stored):
-    spec: str
-    folder: Path
-    code: str  # the function's fingerprint
-    shard_size = 1  # it may call something that costs money
-
-    def key(self, request: Request, errand: Errand) -> str:
-        return store_key("python", self.spec, self.code, request.prompt.input, request.sample)
-
-    def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return [self._call(load_object(self.spec, self.folder), request) for request in requests]
-
-    def _call(self, function: Callable[..., Any], request: Request) -> Reply:
-        try:
-            result = function(request.prompt.input, request.sample)
-        except Exception as error:
-            raise SourceError(f"{self.spec} raised {type(error).__name__}: {error}. Fix that, and resume.") from error
-        match result:
-            case str(text):
-                return Reply(text)
-            case (str(text), float() | int() as log_prob):
-                return Reply(text, log_prob=float(log_prob))
-        raise SourceError(f"{self.spec} must return a trace or (trace, log_prob), and returned {result!r:.200}.")

@@ -4,25 +4,23 @@ With a teacher that is a paid query and a retry or two. With a reference it is A
 departs from the paper in one way by default: a prompt is left at its first keeper.
 """
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
 from autotune.bounds import upper_bound
-from autotune.config import Config
+from autotune.config.sources import SourceConfig
 from autotune.errors import SourceError
 from autotune.protocols import Errand, Generator, Verifier
-from autotune.sources.holdings import Asked, Holdings, Outcome, Trace
-from autotune.types import Prompt, Reply, Request, Rollouts
-from autotune.verifiers.grader import Grader, answers_of
+from autotune.sources.holdings import NOT_A_REPLY, NOT_A_TRY, Asked, Holdings, State, Trace
+from autotune.sources.judging import Judged, judge
+from autotune.types import Prompt, Reply, Request
+from autotune.verifiers.grader import Grader
 
 FIRST_CHUNK, LARGEST_CHUNK = 32, 4096  # prompts; a source is trusted with more as it shows that it works
 LARGEST_WAVE = 1 << 16  # requests
-FLOOR_TOLERANCE = 1e-6  # in logs: a trace of probability exactly 1/coverage must pass
+FEW_FAULTS = 8  # of the verifier, in one wave: more than this are no accident
 
 
 @dataclass
@@ -33,118 +31,154 @@ class Delivery:
     halt: Literal["budget", "source_failing"] | None = None
 
 
+@dataclass
 class Source:
-    def __init__(self, config: Config, generator: Generator, verifier: Verifier) -> None:
-        self.config, self.generator, self.verifier = config, generator, verifier
-        self.reference = reference = config.reference
-        self.log_floor = -math.log(reference.coverage) - FLOOR_TOLERANCE if reference and reference.coverage else None
-        self.early_stop = not reference or reference.early_stop
-        self.least_yield = 0.02 if reference else 0.1  # a weak reference is still of use: the student builds on it
-
-    def most_tries(self, n_prompts: int) -> int:
-        if not self.reference:
-            return getattr(self.config.teacher, "attempts", 4 if getattr(self.config.problem, "slip", 0) else 1)
-        if (coverage := self.reference.coverage) and not self.reference.rollouts:
-            return math.ceil(coverage * math.log(4 * n_prompts * coverage / self.config.delta))  # Algorithm 4's m
-        return self.reference.rollouts or 16
+    settings: SourceConfig
+    generator: Generator
+    verifier: Verifier
+    writer: str
+    delta: float
 
     def fetch(self, selected: Sequence[Prompt], holdings: Holdings, allowance: int | None, errand: Errand) -> Delivery:
         """`allowance` is the most replies that the budget permits. What the run holds is not asked for again."""
         wanted = [prompt for prompt in {p.key: p for p in selected}.values() if not holdings.is_settled(prompt.key)]
         delivery, recent = Delivery(), holdings.recent.copy()
-        done = 0
-        while done < len(wanted) and not delivery.halt:
-            trusted = LARGEST_CHUNK if sum(recent) >= 100 else max(FIRST_CHUNK, len(recent))
-            chunk = wanted[done : done + trusted]
+        max_tries = self.settings.max_tries(max(1, len(selected)), self.delta)
+        begun = {key for key, _ in errand.ledger.received()}  # before an interruption
+        n_begun = max((i + 1 for i, prompt in enumerate(wanted) if prompt.key in begun), default=0)
+        while (start := len(delivery.asked)) < len(wanted) and not delivery.halt:
+            chunk = wanted[start : max(n_begun, start + self._chunk_size(recent))]
             tries = {prompt.key: holdings.tries.get(prompt.key, 0) for prompt in chunk}
-            asked = self._serve(chunk, tries, self.most_tries(len(selected)), allowance, errand, delivery)
+            asked = _Chunk(self, chunk, tries, max_tries, allowance, errand, delivery).serve()
             delivery.asked += asked
-            recent.extend(prompt.state == "kept" for prompt in asked if prompt.state != "interrupted")
-            done += len(chunk)
-            if not delivery.halt and self._is_failing(recent):
+            recent.extend(prompt.state == "kept" for prompt in asked if prompt.is_judged)
+            if not delivery.halt and upper_bound(sum(recent), len(recent), 0.05) < self.settings.least_yield:
                 delivery.halt = "source_failing"
         return delivery
 
-    def _is_failing(self, recent: deque[bool]) -> bool:
-        return upper_bound(sum(recent), len(recent), 0.05) < self.least_yield
+    def _chunk_size(self, recent: deque[bool]) -> int:
+        if self.settings.is_batched:
+            return LARGEST_WAVE if any(recent) else FIRST_CHUNK
+        return LARGEST_CHUNK if sum(recent) >= 100 else max(FIRST_CHUNK, len(recent))
 
-    def _serve(
-        self,
-        chunk: list[Prompt],
-        tries: dict[int, int],
-        cap: int,
-        allowance: int | None,
-        errand: Errand,
-        delivery: Delivery,
-    ) -> list[Asked]:
-        grader, rows = Grader(self.verifier), dict[tuple, Trace]()
-        kept, hopeless = set[int](), set[int]()
-        pending = [prompt for prompt in chunk if tries[prompt.key] < cap]
-        while pending and not delivery.halt:
-            width = 1 if self.early_stop else max(1, LARGEST_WAVE // len(pending))
-            wave = [
-                Request(p, sample) for p in pending for sample in range(tries[p.key], min(cap, tries[p.key] + width))
-            ]
-            allowed = wave if allowance is None else wave[: allowance - delivery.n_replies]
-            replies = self.generator.generate(allowed, errand) if allowed else []
-            arrived = [(request, reply) for request, reply in zip(allowed, replies, strict=True) if reply]
-            if len(arrived) < len(wave):
-                delivery.halt = "budget"
-            for (request, reply), answer, outcome in zip(arrived, *self.judge(arrived, grader), strict=True):
-                key = request.prompt.key
-                self._fold(rows, request, reply, answer, outcome)
-                if outcome != "rejected":
-                    tries[key], delivery.n_replies = request.sample + 1, delivery.n_replies + 1
-                if outcome == "kept":
-                    kept.add(key)
-                elif outcome in ("error", "rejected"):  # another reply would meet the same end
-                    hopeless.add(key)
-            over = hopeless | kept if self.early_stop else hopeless
-            pending = [prompt for prompt in pending if prompt.key not in over and tries[prompt.key] < cap]
-        delivery.traces += rows.values()
-        waiting = {prompt.key for prompt in pending}
+
+@dataclass
+class _Chunk:
+    """Prompts that are asked together, in waves: each wave has the next try of those that still lack a trace."""
+
+    source: Source
+    prompts: list[Prompt]
+    tries: dict[int, int]  # by key, as are the others
+    max_tries: int
+    allowance: int | None
+    errand: Errand
+    delivery: Delivery
+
+    def __post_init__(self) -> None:
+        self.settings, self.grader = self.source.settings, Grader(self.source.verifier)
+        self.rows: dict[tuple, Trace] = {}
+        self.kept: set[int] = set()
+        self.ended: dict[int, State] = {}  # asking these again would be of no use now
+
+    def serve(self) -> list[Asked]:
+        self._take_inherited()
+        width = 1
+        while (pending := list(filter(self._is_pending, self.prompts))) and not self.delivery.halt:
+            self._ask(pending, width if self.settings.stops_at_first_keeper else max(1, LARGEST_WAVE // len(pending)))
+            if self.settings.is_batched and self.max_tries <= 4:
+                break  # another batch is better spent on the next round, which may select these again
+            width *= 4 if self.settings.is_batched else 1
+        self.delivery.traces += self.rows.values()
         return [
-            Asked(
-                p.id,
-                p.key,
-                p.input,
-                tries[p.key],
-                "kept" if p.key in kept else "interrupted" if p.key in waiting else "uncovered",
-                grader.checks[p.id],
-            )
-            for p in chunk
+            Asked(p.id, p.key, p.input, self.tries[p.key], self._state(p), self.grader.checks[p.id])
+            for p in self.prompts
         ]
 
-    def judge(self, arrived: list[tuple[Request, Reply]], grader: Grader) -> tuple[list[str | None], list[Outcome]]:
-        unfinished = np.array([reply.finish != "complete" for _, reply in arrived], bool)
-        answers = answers_of(Rollouts([reply.text for _, reply in arrived], unfinished))
-        outcomes: list[Outcome] = []
-        for (_, reply), verdict in zip(arrived, grader([r.prompt for r, _ in arrived], answers), strict=True):
-            if reply.finish != "complete":
-                outcomes.append(reply.finish)
-            elif verdict != "correct":
-                outcomes.append(verdict)
-            elif self.log_floor is None:
-                outcomes.append("kept")
-            elif reply.log_prob is None:
-                raise SourceError(
-                    "reference.coverage needs log-probabilities, and this reference gives none. Remove it."
-                )
-            else:
-                outcomes.append("kept" if reply.log_prob >= self.log_floor else "improbable")
-        return answers, outcomes
+    def _is_pending(self, prompt: Prompt) -> bool:
+        is_done = prompt.key in self.ended or (prompt.key in self.kept and self.settings.stops_at_first_keeper)
+        return not is_done and self.tries[prompt.key] < self.max_tries
 
-    def _fold(
-        self, rows: dict[tuple, Trace], request: Request, reply: Reply, answer: str | None, outcome: Outcome
-    ) -> None:
+    def _state(self, prompt: Prompt) -> State:
+        if prompt.key in self.kept:
+            return "kept"
+        if self._is_pending(prompt):
+            return "interrupted" if self.delivery.halt else "open"
+        return self.ended.get(prompt.key, "uncovered")
+
+    def _take_inherited(self) -> None:
+        """Replies that the round bought before its source was replaced or mended."""
+        by_key = {prompt.key: prompt for prompt in self.prompts}
+        inherited = [
+            (Request(by_key[key], sample), reply, writer)
+            for (key, sample), replies in self.errand.ledger.received().items()
+            for writer, reply in replies.items()
+            if key in by_key and writer != self.source.writer
+        ]
+        inherited = self._affordable(inherited)
+        judged = self._judge([(request, reply) for request, reply, _ in inherited])
+        for one, (*_, writer) in zip(judged, inherited, strict=True):
+            self._record(one, writer)
+
+    def _ask(self, pending: list[Prompt], width: int) -> None:
+        wave = [
+            Request(prompt, sample)
+            for prompt in pending
+            for sample in range(self.tries[prompt.key], min(self.max_tries, self.tries[prompt.key] + width))
+        ]
+        allowed = self._affordable(wave)
+        replies = self.source.generator.generate(allowed, self.errand) if allowed else []
+        arrived = [(request, reply) for request, reply in zip(allowed, replies, strict=True) if reply]
+        if len(arrived) < len(wave):
+            self.delivery.halt = "budget"
+        for judged in self._judge(arrived):
+            self._record(judged, self.source.writer)
+            key, outcome = judged.request.prompt.key, judged.outcome
+            if outcome not in NOT_A_TRY:
+                self.tries[key] += 1
+            if outcome in ("deferred", "error"):
+                self.ended[key] = "deferred"
+            elif outcome in ("rejected", "hidden"):  # another try would meet the same end
+                self.ended[key] = "uncovered"
+
+    def _affordable(self, requests: list) -> list:
+        return requests if self.allowance is None else requests[: self.allowance - self.delivery.n_replies]
+
+    def _judge(self, arrived: list[tuple[Request, Reply]]) -> list[Judged]:
+        """A check that times out says nothing of the trace. It is tried again, and then the run halts, once."""
+        judged = judge(arrived, self.grader, self.settings)
+        for _ in range(2):
+            if 0 < sum(one.outcome == "error" for one in judged) <= FEW_FAULTS:
+                self.grader.forget_errors()
+                judged = judge(arrived, self.grader, self.settings)
+        if not (faulted := [one.request.prompt.key for one in judged if one.outcome == "error"]):
+            return judged
+        ledger, verifier = self.errand.ledger, self.source.verifier
+        known = ledger.note("unchecked") or []
+        is_broken = len(faulted) > FEW_FAULTS and not any(one.outcome in ("kept", "wrong") for one in judged)
+        if is_broken or not set(faulted) <= set(known):
+            ledger.write_note("unchecked", [*known, *faulted])
+            raise SourceError(
+                f"The verifier gave no verdict on {len(faulted)} of the {self.settings.role}'s replies: "
+                f"{verifier.fault}. They are kept. Run again to check them, with a higher verifier.timeout if need "
+                "be; the run then goes on without any few that still fail."
+            )
+        return judged
+
+    def _record(self, judged: Judged, writer: str) -> None:
+        request, reply, answer, outcome = judged
         key = request.prompt.key
-        name = (key, outcome, reply.text if outcome == "kept" else None if self.reference else request.sample)
-        if (row := rows.get(name)) is None:
-            row = Trace(key, request.sample, 0, outcome, reply.text, answer, reply.cause, reply.log_prob, 0, 0, 0, 0.0)
-            rows[name] = row
+        if outcome == "kept":
+            self.kept.add(key)
+        if outcome not in NOT_A_REPLY:
+            self.delivery.n_replies += 1
+        # A reference's many rejects are folded into one row for each prompt and outcome.
+        variant = reply.text if outcome == "kept" else request.sample if self.max_tries <= 4 else None
+        if (row := self.rows.get((key, outcome, variant, writer))) is None:
+            row = Trace(key, request.sample, outcome, reply.text, answer, reply.cause, reply.log_prob, writer)
+            self.rows[key, outcome, variant, writer] = row
         row.n_replies += 1
-        if reply.input_tokens:
-            row.input_tokens += reply.input_tokens
-            row.output_tokens += reply.output_tokens
-            row.n_hidden += reply.hidden_tokens > 0
-            row.usd += reply.usd
+        row.input_tokens += reply.input_tokens
+        row.output_tokens += reply.output_tokens
+        row.n_hidden += reply.hidden_tokens > 0
+        row.usd += reply.usd
+        row.is_stated |= reply.stated_usd is not None or writer != self.source.writer

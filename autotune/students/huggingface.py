@@ -9,7 +9,7 @@ from pathlib import Path
 import peft
 import torch
 
-from autotune import config
+from autotune.config.students import HuggingFaceConfig
 from autotune.students.codec import Codec
 from autotune.students.fast.lora import fuse_lora_layers
 from autotune.students.language_model import LanguageModel, load_pretrained
@@ -31,7 +31,7 @@ class HuggingFaceStudent(NeuralStudent):
         fitted_loss=0.5,
     )
 
-    def __init__(self, settings: config.HuggingFaceStudent) -> None:
+    def __init__(self, settings: HuggingFaceConfig) -> None:
         module, tokenizer = load_pretrained(settings.model, settings.revision, settings.device)
         if not settings.learning_rate:  # wider models want smaller steps
             width = module.config.get_text_config().hidden_size

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from autotune import config
+from autotune.config.students import NeuralConfig
 from autotune.errors import AutoTuneError
 from autotune.students.codec import Codec
 from autotune.students.language_model import LanguageModel
@@ -28,7 +28,7 @@ class NeuralStudent(ABC):
     recipe: Recipe
     untrained_max_new_tokens: int
 
-    def __init__(self, settings: config.NeuralStudent, module: Any, codec: Codec) -> None:
+    def __init__(self, settings: NeuralConfig, module: Any, codec: Codec) -> None:
         self.settings = settings
         self.codec = codec
         self.network = Network(module)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from autotune import config
+from autotune.config.students import TransformerConfig
 from autotune.students.codec import Codec
 from autotune.students.network import pick_device
 from autotune.students.neural import NeuralStudent
@@ -46,7 +46,7 @@ class TransformerStudent(NeuralStudent):
         full_rate_examples=384,
     )
 
-    def __init__(self, settings: config.TransformerStudent, seed: int) -> None:
+    def __init__(self, settings: TransformerConfig, seed: int) -> None:
         tokenizer = byte_tokenizer()
         architecture = LlamaConfig(
             vocab_size=len(tokenizer),

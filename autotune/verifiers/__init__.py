@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Literal
 
-from autotune.config import VerifierConfig
+from autotune.config.registry import VERIFIERS
+from autotune.config.run import VerifierConfig
 from autotune.protocols import Verifier
-from autotune.verifiers.isolated import Function, Math
-from autotune.verifiers.simple import Choice, Exact, Number, letter, quantity
+from autotune.verifiers.simple import letter, quantity
 
 
 def build_verifier(settings: VerifierConfig, folder: Path) -> Verifier:
-    if settings.function:
-        return Function(settings.function, folder, settings.timeout)
-    if settings.kind == "math":
-        return Math(settings.timeout)
-    return {"exact": Exact, "number": Number, "choice": Choice}[settings.kind]()
+    return resolve_name(VERIFIERS[settings.kind]).from_config(settings, folder)
 
 
 def fitting_kind(golds: Sequence[str]) -> Literal["exact", "number", "math", "choice"]:

@@ -37,3 +37,7 @@ class Grader:
             known.update(zip(keys, self.verifier.check(own_prompts, own_answers), strict=True))
             self.checks.update(prompt.id for prompt in own_prompts)
         return list(map(known.__getitem__, pairs))
+
+    def forget_errors(self) -> None:
+        """So that those checks are made again."""
+        self._verdicts = {pair: verdict for pair, verdict in self._verdicts.items() if verdict != "error"}

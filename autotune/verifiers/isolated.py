@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
+from autotune.config.run import VerifierConfig
 from autotune.types import Prompt, Verdict
 from autotune.verifiers import latex
 from autotune.verifiers.quantities import quantity, units_differ
@@ -18,6 +20,10 @@ class Math(Number):
 
     def __init__(self, timeout: float) -> None:
         self.worker = Worker("autotune.verifiers.symbolic:equivalent", Path(__file__).parents[2], timeout)
+
+    @classmethod
+    def from_config(cls, settings: VerifierConfig, folder: Path) -> Self:
+        return cls(settings.timeout)
 
     @property
     def fault(self) -> str:
@@ -63,6 +69,11 @@ class Function(Exact):
 
     def __init__(self, spec: str, folder: Path, timeout: float) -> None:
         self.worker = Worker(spec, folder, timeout)
+
+    @classmethod
+    def from_config(cls, settings: VerifierConfig, folder: Path) -> Self:
+        assert settings.function
+        return cls(settings.function, folder, settings.timeout)
 
     @property
     def fault(self) -> str:

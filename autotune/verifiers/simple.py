@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
+from autotune.config.run import VerifierConfig
 from autotune.types import Prompt, Verdict
 from autotune.verifiers.markers import RETRACTION
 from autotune.verifiers.quantities import quantity, units_differ
@@ -13,6 +16,10 @@ class Exact:
     """Compares text. The other verifiers that have a gold answer subclass it, and define `judge` anew."""
 
     instruction = 'End with a line of the form "Answer: X", where X is the answer alone.'
+
+    @classmethod
+    def from_config(cls, settings: VerifierConfig, folder: Path) -> Self:
+        return cls()
 
     @property
     def fault(self) -> str:

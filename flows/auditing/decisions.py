@@ -17,6 +17,7 @@ from autotune.flows.loop import next_move
 from autotune.history import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
 from autotune.ranking import eta, undecided
 from autotune.rules import Greedy
+from autotune.sources.holdings import NOT_A_TRY
 from autotune.storage import tables
 from autotune.storage.changes import changed_keys
 from autotune.storage.prompts.edition import read_edition
@@ -144,7 +145,11 @@ class Decisions(StepCheck):
             p.key: p for p in pool.take((selected["position"] % len(pool)).to_list()) if not holdings.is_settled(p.key)
         }
         asked, tries = tables.asked_of(files["asked"]), Counter[int]()
-        for key, n in traces.filter(pl.col("outcome") != "rejected").select("key", "n_replies").iter_rows():
+        for key, n in (
+            traces.filter(~pl.col("outcome").is_in(NOT_A_TRY), writer=run.parts.writer)
+            .select("key", "n_replies")
+            .iter_rows()
+        ):
             tries[key] += n
         expected = [(p.id, p.key, p.input) for p in prompts.values()][: len(asked)]
         require(
@@ -164,7 +169,9 @@ class Decisions(StepCheck):
             list(map(extract, judged["text"])),
             (judged["outcome"] == "kept").to_list(),
         )
-        self.require_record(summarise_query(run, plan, files, record.halt), "the counts and dollars must add up")
+        self.require_record(
+            summarise_query(run, plan, files, record.halt, record.usd_left), "the counts and dollars must add up"
+        )
         require(
             record.halt or record.n_served == len(selected), "record", "only a halt leaves a selected prompt unserved"
         )

@@ -5,14 +5,13 @@ They rest on the run format alone, so nothing here may call a curriculum, a veri
 
 import json
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from autotune.bounds import upper_bound
-from autotune.config import Config, OpenAI
+from autotune.config import Config
 from autotune.flows.auditing.checks import StepCheck, is_same, require
 from autotune.history import (
     Configured,
@@ -27,6 +26,7 @@ from autotune.history import (
     Stop,
     Trained,
 )
+from autotune.sources.holdings import NOT_A_REPLY
 from autotune.storage import tables
 from autotune.storage.changes import differing_keys
 from autotune.storage.prompts import split
@@ -148,9 +148,7 @@ class Invariants(StepCheck):
         is_selected = asked.join(selected, on=["id", "key"], how="anti").is_empty()
         require(is_new and is_selected, "asked", "only selected prompts of the pool may be bought, and none twice")
         require(set(traces["key"]) <= set(asked["key"]), "traces", "each reply must be to a prompt that was asked")
-        tries = Counter[int]()
-        for key, n in traces.filter(pl.col("outcome") != "rejected").select("key", "n_replies").iter_rows():
-            tries[key] += n
+        n_replies = int(traces.filter(~pl.col("outcome").is_in(NOT_A_REPLY))["n_replies"].sum())
         kept = set(traces.filter(outcome="kept")["key"])
         require(set(asked.filter(state="kept")["key"]) == kept, "asked", "a prompt is kept when it has a trace")
         self.require_fields(
@@ -158,22 +156,22 @@ class Invariants(StepCheck):
             n_asked=len(asked),
             n_kept=len(kept),
             n_uncovered=len(asked.filter(state="uncovered")),
-            n_cot=0 if run.config.reference else tries.total(),
-            n_reference=tries.total() if run.config.reference else 0,
+            n_deferred=len(asked.filter(state="deferred")),
             n_verifier=asked["n_checks"].sum(),
             n_hidden=traces["n_hidden"].sum(),
         )
+        self.require_fields(
+            "the counts must add up", **{"n_cot": 0, "n_reference": 0, run.config.source.count: n_replies}
+        )
         allowance = run.history.allowance()
-        require(allowance is None or tries.total() <= allowance, "record", "the budget must not be passed")
+        require(allowance is None or n_replies <= allowance, "record", "the budget must not be passed")
 
     def _money(self, plan: Plan, record: Queried) -> None:
         run, traces, charges = self.run, self.step.table("traces"), self.step.table("charges")
-        prices = run.config.source.usd_per_mtok if isinstance(run.config.source, OpenAI) else None
-        priced = (
-            (traces["input_tokens"] * prices.input + traces["output_tokens"] * prices.output) / 1e6 if prices else 0.0
-        )
-        is_priced = np.allclose(traces["usd"], priced, rtol=1e-9, atol=0)
-        require(is_priced, "traces", "dollars must be tokens at the config's prices")
+        listed = traces.filter(~pl.col("is_stated")) if self.step.seal.format > 1 else traces
+        priced = run.config.source.price(listed["input_tokens"], listed["output_tokens"])
+        is_priced = np.allclose(listed["usd"], priced, rtol=1e-9, atol=0)
+        require(is_priced, "traces", "dollars must be tokens at the config's prices, unless the source stated them")
         self.require_fields(
             "the dollars must add up",
             n_paid=len(charges),
@@ -185,7 +183,11 @@ class Invariants(StepCheck):
         configs = [(i, r) for i, r in enumerate(run.history.records) if isinstance(r, Configured)]
         in_force = [r for i, r in configs if i < began][-1:] + [r for i, r in configs if i > began]
         caps = [json.loads(configured.config)["budget"]["usd"] for configured in in_force]
-        is_within = None in caps or not record.usd or run.history.total("usd") + record.usd <= max(caps) + 1e-9
+        # What a reply cost above its reservation could not be prevented.
+        foreseen = charges.select(
+            pl.min_horizontal(pl.selectors.by_name("usd", "reserved", require_all=False)).sum()
+        ).item()
+        is_within = None in caps or not foreseen or run.history.total("usd") + foreseen <= max(caps) + 1e-9
         require(is_within, "charges", "the dollar budget must not be passed")
 
     def _trained(self) -> None:
@@ -206,7 +208,8 @@ class Invariants(StepCheck):
             "a look must be on today's prompts",
             number=len(history.certificates),
             edition=history.edition.number,
-            n_holdout=len(prompts),
+            n_holdout=len(prompts) + history.edition.n_unscorable,
+            n_unscorable=history.edition.n_unscorable,
             epsilon=history.config.epsilon,
         )
         require(not look.renewed_delta or self.step.seal.format == 1, "record", "a run has one delta")
@@ -228,7 +231,9 @@ class Invariants(StepCheck):
         last = same_share[-1]
         rule = "a recheck must keep its models and its level"
         self.require_fields(rule, members=last.look.members, look_delta=last.look.look_delta)
-        has_failed = last.look.failed_with or (last.scored.n_wrong and last.bound > last.look.epsilon)
+        has_failed = last.look.failed_with or (
+            last.scored.n_wrong > last.look.n_unscorable and last.bound > last.look.epsilon
+        )
         is_barred = look.failed_with and look.failed_with > look.epsilon
         require(is_barred or not has_failed, "record", "a share of delta that has failed must not certify again")
 
@@ -237,7 +242,7 @@ class Invariants(StepCheck):
         assert look
         due = self.run.by_look[look.number, Look].table("look", "id")
         self.require_table("verdicts", due, "exactly the look's prompts must be scored")
-        self.require_fields("the counts must add up", n_wrong=(~rows["correct"]).sum())
+        self.require_fields("the counts must add up", n_wrong=(~rows["correct"]).sum() + look.n_unscorable)
         self.require_totals(rows, n_eval="n_rollouts", n_faults="faulted", **_COSTS)
         bound = upper_bound(record.n_wrong, look.n_holdout, look.look_delta)
         if look.failed_with and bound <= look.epsilon:

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 from scipy.special import bdtr
 
-from autotune.config import NeuralStudent
+from autotune.config.students import NeuralConfig
 from autotune.flows.auditing.checks import require
 from autotune.history import Plan, Ranked, Sampled, Scored
 from autotune.storage.journal import Step
@@ -61,7 +61,7 @@ class Replay:
         differing = flattered + slighted
         # Other hardware rounds a network's sums otherwise. That changes a few answers, and in both directions.
         is_rounding = (
-            isinstance(run.config.student, NeuralStudent)
+            isinstance(run.config.student, NeuralConfig)
             and (differing <= 0.1 * len(pairs) or name == "retries")  # one flipped token sends a sample its own way
             and bdtr(slighted, differing, 0.5) > 0.01
         )
@@ -76,7 +76,7 @@ class Replay:
     def _shards(self, run: Run, step: Step) -> Iterator[pl.DataFrame]:
         plan: Any = run.history.open_round.get(Plan)
         if look := run.history.open_look:
-            shards = look_shards(run, look, range(look.n_holdout))
+            shards = look_shards(run, look, range(look.n_holdout - look.n_unscorable))
             return (certify_shard(run, *shard) for shard in random.sample(shards, len(shards)))
         if isinstance(step.record, Sampled):
             lists = retry_shards(run, plan, accept(run, plan))

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from autotune import config as settings
 from autotune.config import Config
+from autotune.config.sources import RecordedTeacher
 from autotune.protocols import Verifier
 from autotune.storage import tables
 from autotune.storage.prompts.sheet import Sheet
@@ -18,9 +18,11 @@ from autotune.verifiers.extract import extract
 # Gold answers of these forms pass against themselves, so a large file of them needs no check.
 _SOUND = {"exact": r"^[a-zA-Z0-9]{1,99}$", "number": r"^[0-9]{1,99}$", "math": r"^[0-9]{1,99}$", "choice": "^[a-zA-Z]$"}
 
+# These three are part of the run format: another rule would move a stored run's prompts to other sides.
 # A chat is held as JSON, where a line break is spelled out and a turn ends in a quote and a brace.
-_SPACING = r"[\s\u200b]+|\\[NRT]"
-_FINAL_PUNCTUATION = r"""[.?!:;,。؟।]+("\}|$)"""
+_SPACING = r"(?:[\s\u200b]|\\[NRT])+"
+_BETWEEN_NUMBERS = rf"([0-9]){_SPACING}([0-9])"  # "1 23" is not a spelling of "12 3"
+_FINAL_PUNCTUATION = r"""[.?!:;,。、؟۔।‽]+("\}|$)"""
 
 
 def hashes(texts: pl.Series) -> pl.Series:
@@ -45,19 +47,21 @@ def problem_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
     """Names what must stay on one side of the split: a prompt, in any letter case, spacing or final punctuation."""
     if not ignore_spelling:
         return slots(prompts)
-    text = prompts.str.normalize("NFKC").str.to_uppercase().str.replace_all(_SPACING, "")
-    return hashes(text.str.replace_all(_FINAL_PUNCTUATION, "$1"))
+    text = prompts.str.normalize("NFKC").str.to_uppercase()
+    for _ in range(2):  # matches cannot overlap, as those of "1 2 3" do
+        text = text.str.replace_all(_BETWEEN_NUMBERS, "${1}_${2}")
+    return hashes(text.str.replace_all(_SPACING, "").str.replace_all(_FINAL_PUNCTUATION, "$1"))
 
 
-def read_prompts(path: Path, config: Config, verifier: Verifier, with_traces: bool) -> pl.DataFrame:
+def read_prompts(path: Path, config: Config, verifier: Verifier, recorded: RecordedTeacher | None) -> pl.DataFrame:
     """A row for each of the file's: a pool's columns, with `slot` and `group`. Conflicts are refused."""
     assert config.prompts
-    trace = config.teacher.trace if with_traces and isinstance(config.teacher, settings.RecordedTeacher) else None
+    with_traces, trace = recorded is not None, recorded.trace if recorded else None
     named = config.prompts
     sheet = Sheet(path, prompt=named.prompt, answer=named.answer, trace=trace, group=named.group)
     by_function = config.verifier.kind == "python"
     rows = sheet.prompts.drop("reply").hstack(sheet.answers(not by_function, with_traces))
-    if with_traces and rows["trace"].is_null().all() and config.method != "answer-only":
+    if with_traces and rows["trace"].is_null().all() and config.source.needs_recorded_trace:
         sheet.refuse([0], f"the recorded teacher finds no trace in {sheet.require('trace')}.")
     extra = sheet.extras(sheet.column("prompt"), sheet.column("answer")) if by_function else sheet.text(None)
     rows = rows.with_columns(

@@ -7,6 +7,7 @@ import polars as pl
 
 from autotune import draws
 from autotune.certificate import held_out_sizes
+from autotune.config.sources import RecordedTeacher
 from autotune.errors import InputError
 from autotune.history import Edition
 from autotune.parts import Parts
@@ -49,11 +50,14 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
     config, files = parts.config, parts.config.prompts
     assert files
     ignores_spelling = before.ignores_spelling if before else True
-    recorded = config.teacher is not None and config.teacher.kind == "recorded"
+    # A row's id covers its trace, so a run goes on reading that when its teacher has been replaced.
+    recorded = parts.began_with.teacher if isinstance(parts.began_with.teacher, RecordedTeacher) else None
     rows = read_prompts(files.path, config, parts.verifier, recorded).with_columns(held=False)
     if files.holdout:
-        rows = pl.concat([rows, read_prompts(files.holdout, config, parts.verifier, False).with_columns(held=True)])
+        rows = pl.concat([rows, read_prompts(files.holdout, config, parts.verifier, None).with_columns(held=True)])
     rows = split.with_units(rows.with_columns(problem=problem_ids(rows["prompt"], ignores_spelling)))
+    if ignores_spelling:
+        split.refuse_joined_groups(rows)
     held, rows = distinct(rows.filter("held")), distinct(rows.filter(~pl.col("held")))
     read = pl.concat([rows, held])
     digest, n_prompts = digest_of(read["slot"], hashes(read["answer"].fill_null(""))), read["slot"].n_unique()
@@ -63,7 +67,16 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
     enlarged_from = before.enlarged_from if before else 1.0
     rows = rows.with_columns(side=split.sides_of(rows["unit"], thresholds, enlarged_from))
     sides = last.table("sides") if last else tables.concat("sides", [])
-    rows = split.keeping_sides(pl.concat([rows, held.with_columns(side=pl.lit("certificate"))]), sides)
+    rows = pl.concat([rows, held.with_columns(side=pl.lit("certificate"))])
+    n_due = rows.filter(side="certificate")["unit"].n_unique()
+    rows = split.keeping_sides(rows, sides)
+    n_unscorable = n_due - rows.filter(side="certificate")["unit"].n_unique()
+    if n_unscorable > config.epsilon * n_due:
+        raise InputError(
+            f"{n_unscorable:,} of the {n_due:,} prompts or groups that now belong to the certificate were on another "
+            "side of this run's split, as happens when groups are renamed or rows move to the holdout. Epsilon cannot "
+            "be certified without them. Undo that, or start a run with a new name (--set name=NEW)."
+        )
     sides = pl.concat([sides, rows.select(slot="problem", side="side")]).unique("slot")
 
     pool, validation, certificate = (rows.filter(side=side) for side in ("pool", "validation", "certificate"))
@@ -84,7 +97,8 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
         )
     fingerprint = fingerprint_of(sets, owned)
     # Format 1 stored every validation prompt of a group.
-    if before and before.fingerprint in (fingerprint, fingerprint_of(sets | {"validation": validation}, owned)):
+    is_same = before and before.fingerprint in (fingerprint, fingerprint_of(sets | {"validation": validation}, owned))
+    if before and is_same and before.n_unscorable == n_unscorable:
         return None
     edition = Edition(
         number=number,
@@ -99,6 +113,7 @@ def _from_files(parts: Parts, number: int, last: Step | None, before: Edition | 
         thresholds=thresholds,
         enlarged_from=enlarged_from,
         ignores_spelling=ignores_spelling,
+        n_unscorable=n_unscorable,
     )
     stored = {name: part.select(*tables.SCHEMAS[name]) for name, part in (sets | {"owned": owned}).items()}
     return Reading(edition, stored | {"sides": sides})

@@ -6,6 +6,7 @@ import polars as pl
 from autotune import draws
 from autotune.certificate import HELD_OUT_SHARE, RESERVE_SHARE, held_out_sizes
 from autotune.config import Config
+from autotune.errors import InputError
 from autotune.storage.prompts.distinct import hashes
 from autotune.types import Floats
 
@@ -27,6 +28,19 @@ def with_units(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(pl.col("unit").sort_by(pl.col("group").is_null(), "unit").first().over("component")).drop(
         "component"
     )
+
+
+def refuse_joined_groups(rows: pl.DataFrame) -> None:
+    """One prompt that many groups share would make them a single one, whose failures the bound would hardly see."""
+    grouped = rows.drop_nulls("group")
+    sizes = grouped.group_by("unit").agg(n=pl.col("group").n_unique()).sort("n", "unit")
+    if len(sizes) and (n_joined := sizes["n"][-1]) > max(20, grouped["group"].n_unique() / 20):
+        joined = grouped.filter(unit=sizes["unit"][-1])
+        shared = joined.sort(pl.col("group").n_unique().over("problem"), "slot")["prompt"][-1]
+        raise InputError(
+            f"{n_joined:,} groups are joined by prompts that they share, such as {shared!r:.80}, and would count as "
+            "one. Remove the shared prompts, or choose another prompts.group."
+        )
 
 
 def lot(units: pl.Series) -> Floats:

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from autotune.config import Config, Section
+from autotune.config.base import Section
+from autotune.config.run import Config
 from autotune.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | Path

@@ -1,0 +1,65 @@
+"""What the config's sections are made of."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+
+from autotune.plugins import fingerprint
+from autotune.revisions import revision_of
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    return Path(os.path.normpath(Path((info.context or {}).get("folder", ".")).absolute() / path.expanduser()))
+
+
+def _folder_or_hub_name(model: str, info: ValidationInfo) -> str:
+    local = _beside_config(Path(model), info)
+    return str(local) if info.context and local.is_dir() else model
+
+
+def one_of(registry: Mapping[str, str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in registry:
+            raise ValueError(f"there is no {name!r}: use {', '.join(registry)}")
+        return name
+
+    return AfterValidator(check)
+
+
+File = Annotated[Path, AfterValidator(_beside_config)]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_hub_name)]
+Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+Template = Annotated[str, Field(pattern=r"\{prompt\}")]
+Count = Annotated[int, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0)]
+Dollars = Annotated[float, Field(ge=0)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+    def identity(self, folder: Path, before: "Section | None", pinned: str | None) -> str | None:
+        """What the section's names stand for today. `pinned` is what those of `before` stood for in this run."""
+        return None
+
+
+class NamesModel(Section):
+    model: ModelName
+    """A causal LM: its name on the Hub, or a folder."""
+    revision: str | None = None
+    """The Hub revision. A run keeps to the one that it started with."""
+
+    def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str:
+        is_same = isinstance(before, NamesModel) and (before.model, before.revision) == (self.model, self.revision)
+        return revision_of(self.model, pinned if is_same else self.revision)
+
+
+def code_identity(function: str | None, folder: Path) -> str | None:
+    return fingerprint(function, folder) if function else None

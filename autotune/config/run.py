@@ -1,0 +1,181 @@
+"""The config as a whole, and its sections that have no kinds."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from autotune.config.base import Code, Count, Dollars, File, Seconds, Section, Share, code_identity, one_of
+from autotune.config.registry import METHODS, VERIFIERS
+from autotune.config.sources import (
+    AnyReference,
+    AnyTeacher,
+    BuiltinReference,
+    BuiltinTeacher,
+    GoldAnswers,
+    GoldReference,
+    SourceConfig,
+)
+from autotune.config.students import AnyStudent, TableConfig
+
+Name = Annotated[str, Field(pattern=r"^\w[\w .+=-]*$", max_length=120)]
+
+
+class Prompts(Section):
+    path: File
+    """A .jsonl, .json, .csv, .tsv or .parquet file, or a folder or glob of them."""
+    prompt: str | None = None
+    """The column of prompts. The usual names are found unaided."""
+    answer: str | None = None
+    """The column of gold answers. The usual names are found unaided."""
+    holdout: File | None = None
+    """The certificate's prompts. By default they are split off by content hash."""
+    group: str | None = None
+    """Rows that share this column's value stay on one side of the split."""
+    owned: File | None = None
+    """Traces that you already have, as `export --traces` writes them. They cost nothing."""
+
+
+class Split(Section):
+    validation: Count | None = None
+    """Prompts that drive decisions. Default: 20/epsilon, at least 500, at most a fifth of a file."""
+    certificate: Count | None = None
+    """Prompts that give the bound. Default: 40/epsilon, at least 500, at most a fifth of a file."""
+
+
+class _Problem(Section):
+    prompts: Count | None = None
+    """The size of the pool. By default it is large enough for the method to meet epsilon."""
+    mislabelled: Share = 0.0
+    """The share of prompts whose gold answer is wrong."""
+
+
+class Automaton(_Problem):
+    name: Literal["automaton"]
+    states: Annotated[int, Field(ge=2, le=100)] = 16
+    """States of the random transition table."""
+    symbols: Annotated[int, Field(ge=2, le=1000)] = 64
+    """The size of its alphabet."""
+    length: Annotated[int, Field(ge=1, le=1000)] = 24
+    """Symbols in a prompt."""
+    zipf: Annotated[float, Field(ge=0)] = 2.5
+    """A symbol's probability is proportional to rank^-zipf; 0 is flat."""
+    slip: Share = 0.0
+    """The chance that the teacher moves to a random state at a step. Above 0 it is stochastic."""
+
+
+class Addition(_Problem):
+    name: Literal["addition"]
+
+
+class VerifierConfig(Section):
+    kind: Annotated[str, one_of(VERIFIERS)] = "exact"
+    """How a stated answer is judged; see docs/prompts.md."""
+    function: Code | None = None
+    """For `python`: `module:name` of `f(answer, row) -> bool`."""
+    timeout: Seconds = 5.0
+    """Seconds for one `math` or `python` check."""
+
+    @model_validator(mode="after")
+    def _function_goes_with_python(self) -> Self:
+        if (self.kind == "python") != (self.function is not None):
+            raise ValueError('kind = "python" and function = "module:name" go together: give both or neither')
+        return self
+
+    def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
+        return code_identity(self.function, folder)
+
+
+class Budget(Section):
+    traces: Annotated[int, Field(ge=0)] | None = None
+    """The most teacher queries, `n_cot`."""
+    usd: Dollars | None = None
+    """The most money really spent, by the run and by this config's pilots and comparisons together."""
+    rollouts: Annotated[int, Field(ge=0)] | None = None
+    """The most reference rollouts, `n_reference`."""
+    account: Name | None = None
+    """Runs with the same account share `usd`. Default: the config's `name`."""
+
+
+class Workers(Section):
+    count: Count = 1
+    """Above 1, shards are mapped over this many local Dask processes."""
+    address: str | None = None
+    """An existing Dask scheduler. Its workers must see the run folder at the same path."""
+
+
+ProblemConfig = Automaton | Addition
+
+
+class Config(Section):
+    name: Name
+    """The run's name. Default: the config file's stem."""
+    method: Annotated[str, one_of(METHODS)] = "counterexample"
+    """The curriculum; see docs/method.md."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.01
+    """The target error."""
+    delta: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The chance that the certificate is wrong."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Keys every draw."""
+    phases: Annotated[int, Field(gt=0, le=1000)] | None = None
+    """k for the boosted methods, by default the least that meets epsilon; a limit for the others."""
+    weak_size: Count | None = None
+    """A boosted phase's quota, or the others' first. By default it is found as the run goes."""
+    carry_over: bool = False
+    """Start each weak learner from the last, on all traces so far."""
+    folder: File = Field(default=Path(), validate_default=True)
+    """Where `module:name` code is looked for. Default: the config file's folder."""
+
+    prompts: Prompts | None = None
+    problem: Annotated[ProblemConfig, Field(discriminator="name")] | None = None
+    split: Split = Split()
+    teacher: Annotated[AnyTeacher, Field(discriminator="kind")] | None = None
+    reference: Annotated[AnyReference, Field(discriminator="kind")] | None = None
+    student: Annotated[AnyStudent, Field(discriminator="kind")]
+    verifier: VerifierConfig = VerifierConfig()
+    budget: Budget = Budget()
+    workers: Workers = Workers()
+
+    @property
+    def source(self) -> SourceConfig:
+        """Where traces come from."""
+        if self.method == "answer-only":
+            return GoldReference(kind="answers", rollouts=1) if self.reference else GoldAnswers(kind="answers")
+        return self.teacher or self.reference or BuiltinTeacher(slips=bool(getattr(self.problem, "slip", 0)))
+
+    @property
+    def max_replies(self) -> int | None:
+        """The budget for the source's replies."""
+        return getattr(self.budget, self.source.budget_key)
+
+    @property
+    def account(self) -> str:
+        return self.budget.account or self.name
+
+    @model_validator(mode="after")
+    def _sections_fit(self) -> Self:
+        files, builtin = self.prompts is not None, self.problem is not None
+        table = isinstance(self.student, TableConfig)
+        faults = {
+            "give either [prompts], for your own file, or [problem], for a built-in one": files == builtin,
+            "give [teacher] or [reference], not both": self.teacher and self.reference,
+            "[prompts] needs a source of traces: add [teacher] or [reference]": files
+            and not (self.teacher or self.reference),
+            "[problem] brings its own teacher and verifier: remove [teacher] and [verifier]": builtin
+            and (self.teacher or self.verifier != VerifierConfig()),
+            'the "builtin" reference serves a [problem] only: choose another kind': files
+            and isinstance(self.reference, BuiltinReference),
+            'the "table" student learns the automaton only: choose "huggingface" or "transformer"': table
+            and not isinstance(self.problem, Automaton),
+            'the "table" student learns from reasoning, and "answer-only" has none: choose "transformer"': table
+            and isinstance(self.source, GoldAnswers),
+            "budget.traces bounds a teacher: with [reference], set budget.rollouts": self.reference
+            and self.budget.traces is not None,
+            "budget.rollouts bounds a [reference]: with a teacher, set budget.traces": not self.reference
+            and self.budget.rollouts is not None,
+        }
+        for message, broken in faults.items():
+            if broken:
+                raise ValueError(message)
+        return self

@@ -1,0 +1,98 @@
+"""The kinds of `[student]`. To register one, add its section here and to `AnyStudent`.
+
+Each `build` imports what it needs, since torch takes seconds to import and most commands never use it.
+"""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from autotune.config.base import Code, Count, Device, NamesModel, Section, Template
+
+if TYPE_CHECKING:
+    from autotune.parts import Parts
+    from autotune.protocols import Student
+
+
+class StudentConfig(Section):
+    @abstractmethod
+    def build(self, parts: "Parts") -> "Student": ...
+
+    @property
+    def runs_outside_code(self) -> bool:
+        """Using it imports the user's code or calls a server, which an audit does only when asked to."""
+        return False
+
+
+class TableConfig(StudentConfig):
+    kind: Literal["table"]
+
+    def build(self, parts: "Parts") -> "Student":
+        from autotune.problems import Automaton
+        from autotune.students.table import TableStudent
+
+        assert isinstance(parts.problem, Automaton)
+        return TableStudent(parts.problem)
+
+
+class NeuralConfig(StudentConfig):
+    context_length: Count | None = None
+    """The most tokens in a prompt and its trace. Longer examples are counted and left out."""
+    max_new_tokens: Count | None = None
+    """The longest reply. By default it follows the longest trace trained on."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate. The default suits the kind."""
+    gradient_checkpointing: bool = False
+    """Train in less memory, more slowly."""
+    device: Device = "auto"
+    """`auto` is CUDA when present."""
+
+
+class TransformerConfig(NeuralConfig):
+    kind: Literal["transformer"]
+
+    def build(self, parts: "Parts") -> "Student":
+        from autotune.students.transformer import TransformerStudent
+
+        return TransformerStudent(self, parts.config.seed)
+
+
+class HuggingFaceConfig(NeuralConfig, NamesModel):
+    kind: Literal["huggingface"]
+    lora_rank: Count = 16
+    """The rank of the adapter."""
+    server: Annotated[str, Field(pattern=r"^https?://[^@?]+$")] | None = None
+    """The `/v1` URL of a vLLM server to roll the student out on; see docs/operating.md."""
+    template: Template | None = None
+    """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
+
+    def build(self, parts: "Parts") -> "Student":
+        from autotune.students.huggingface import HuggingFaceStudent
+
+        # A student that writes its own traces has to be asked for an answer that the verifier can read.
+        default = parts.default_template if parts.config.source.is_the_student else None
+        pinned = {"revision": parts.identities["student"], "template": self.template or default}
+        return HuggingFaceStudent(self.model_copy(update=pinned))
+
+    @property
+    def runs_outside_code(self) -> bool:
+        return self.server is not None
+
+
+class PythonConfig(StudentConfig):
+    kind: Literal["python"]
+    class_: Code = Field(alias="class")
+    """`module:Name` of your class; see docs/extending.md."""
+
+    def build(self, parts: "Parts") -> "Student":
+        from autotune.students.python import PythonStudent
+
+        return PythonStudent(self.class_, parts.config.folder)
+
+    @property
+    def runs_outside_code(self) -> bool:
+        return True
+
+
+AnyStudent = HuggingFaceConfig | TransformerConfig | TableConfig | PythonConfig

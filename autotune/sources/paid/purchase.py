@@ -1,0 +1,161 @@
+"""The books of one wave of orders, whether they are sent one by one or as a batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from autotune.errors import HiddenReasoningError, SourceError
+from autotune.protocols import Errand
+from autotune.sources.judging import hides_reasoning
+from autotune.sources.paid.seller import Fault, Order, Receipt, Seller
+from autotune.types import Reply
+
+MOST_REFUSALS = 8  # in a row, before the settings are blamed and not the prompts
+MOST_BARE_ANSWERS = 3
+
+
+class Purchase:
+    """`seen` counts the seller's replies in all waves so far, by whether their reasoning was hidden."""
+
+    def __init__(self, seller: Seller, orders: Sequence[Order], errand: Errand, seen: Counter[bool]) -> None:
+        self.seller, self.errand, self.ledger, self.seen = seller, errand, errand.ledger, seen
+        self.orders = orders
+        self.replies: dict[str, Reply] = {}
+        self.refused: dict[str, tuple[Order, Fault]] = {}  # and not yet known to be the prompt's doing
+        self.refusals_in_a_row = 0
+        self.halted: BaseException | None = None  # why no more may be sent
+        for order in orders:
+            self.look_up(order)
+
+    @property
+    def missing(self) -> list[Order]:
+        distinct = {order.key: order for order in self.orders}
+        return [order for key, order in distinct.items() if key not in self.replies and key not in self.refused]
+
+    @property
+    def has_served(self) -> bool:
+        """These settings are known to work."""
+        return bool(self.ledger.fact(self.seller.request_terms))
+
+    def halt(self, cause: str, error: BaseException | None = None) -> None:
+        if self.halted is None:
+            self.halted = error if isinstance(error, KeyboardInterrupt) else SourceError(cause)
+            self.halted.__cause__ = None if self.halted is error else error
+
+    def look_up(self, order: Order) -> bool:
+        if found := self.ledger.find(order.keys, order.max_tokens):
+            self._accept(order, self._priced(next(iter(found.values()))))
+        return bool(found)
+
+    def reservation(self, order: Order) -> float:
+        """The order's worst case: at the config's prices, or at those that the seller has turned out to charge."""
+        learned = self.ledger.fact(self.seller.price_terms)
+        return max(order.max_usd * learned.get("markup", 1.0), learned.get("least_usd", 0.0))
+
+    def reserve(self, order: Order) -> str | None:
+        """Inside a transaction. None if the budget does not allow the order, or the purchase has halted."""
+        seller, usd = self.seller, self.reservation(order)
+        if overrun := self.ledger.fact(seller.request_terms).get("overrun"):
+            self.halt(f"{overrun} No budget can be kept with that, so the run has halted.")
+        elif usd and not seller.has_budget:
+            self.halt(f"{seller.name} reports a cost, {seller.budget_advice}, and run again.")
+        return None if self.halted else self.ledger.reserve(order.key, usd, is_free=seller.is_free)
+
+    def book(self, order: Order, charge: str, receipt: Receipt) -> bool:
+        """Inside a transaction: store the reply and settle its charge. Whether the reservation covered it."""
+        reserved, reply = self.reservation(order), self._priced(receipt.reply)
+        self.ledger.keep(order.key, order.max_tokens, reply, order.request_id, self.seller.writer)
+        if not receipt.is_billed:
+            self.ledger.release(charge)
+        else:
+            self.ledger.settle(charge, receipt.usd)
+        self.refusals_in_a_row = 0
+        if receipt.overrun:
+            self.ledger.learn(self.seller.request_terms, overrun=receipt.overrun)
+            self.halt(f"{receipt.overrun} No budget can be kept with that, so the run has halted.")
+        elif not self.has_served:
+            self.ledger.learn(self.seller.request_terms, served=True)
+        if reply.stated_usd:
+            self._learn_price(order, reply, reply.stated_usd)
+        self._accept(order, reply)
+        return (receipt.usd or 0.0) <= reserved
+
+    def book_fault(self, order: Order, charge: str, fault: Fault) -> None:
+        """Inside a transaction. A passing fault leaves the order missing."""
+        if fault.may_be_billed:
+            self.ledger.settle(charge, None)
+        else:
+            self.ledger.release(charge)
+        if fault.kind == "fatal":
+            self.halt(fault.cause, fault.error)
+        elif fault.kind == "this_prompt" and self.has_served:
+            self._reject(order, fault)
+        elif fault.kind != "passing":
+            self.refused[order.key] = (order, fault)
+            self.refusals_in_a_row += 1
+            if self.refusals_in_a_row >= MOST_REFUSALS:
+                self.blame_settings(fault)
+
+    def blame_settings(self, fault: Fault) -> None:
+        self.halt(f"{self.seller.name} refuses these requests. Check the settings that it names. {fault.cause}")
+
+    def defer(self, order: Order, cause: str) -> None:
+        """The run goes on without it. It has used no try, and is asked for again at the next start."""
+        self.replies[order.key] = Reply("", "deferred", cause)
+
+    def outage(self, cause: str, others_work: bool) -> None:
+        """What is missing cannot be had. The run halts, unless these few prompts are all that the seller fails on."""
+        missing, failed_before = self.missing, self.ledger.note("failing") or []
+        keys = [order.key for order in missing]
+        if others_work or (self.has_served and len(keys) <= 2 and set(keys) <= set(failed_before)):
+            for order in missing:
+                self.defer(order, cause)
+        else:
+            self.halt(f"{self.seller.name} is still not serving. Run again when it is: nothing is lost. {cause}")
+
+    def close(self) -> list[Reply | None]:
+        """One reply for each order, with its price; None where the budget did not allow it."""
+        for order, fault in self.refused.values():
+            if not self.has_served:
+                self.blame_settings(fault)
+            elif fault.kind == "this_prompt":
+                with self.ledger.transaction():
+                    self._reject(order, fault)
+            else:
+                self.defer(order, fault.cause)
+        replies = [self.replies.get(order.key) for order in self.orders]
+        if isinstance(self.halted, HiddenReasoningError):
+            self.halted.replies = replies
+        if self.halted:
+            raise self.halted
+        return replies
+
+    def _priced(self, reply: Reply) -> Reply:
+        listed = self.seller.settings.price(reply.input_tokens, reply.output_tokens)
+        return reply._replace(usd=listed if reply.stated_usd is None else reply.stated_usd)
+
+    def _reject(self, order: Order, fault: Fault) -> None:
+        """It is stored, since asking again might be billed again."""
+        self.replies[order.key] = reply = Reply("", "rejected", fault.cause)
+        self.ledger.keep(order.key, order.max_tokens, reply, order.request_id, self.seller.writer)
+
+    def _accept(self, order: Order, reply: Reply) -> None:
+        self.replies[order.key] = reply
+        self.seen[hides_reasoning(reply) and not self.seller.settings.keeps_bare_answers] += 1
+        if self.seen[True] >= MOST_BARE_ANSWERS and self.seen[True] > self.seen[False] and not self.halted:
+            self.halted = HiddenReasoningError(
+                f"{self.seller.name} bills for reasoning and hides it: {self.seen[True]} replies are little more than "
+                "their answer. Choose a model that shows its reasoning, or turn the hidden kind off, as with extra = "
+                '{ reasoning_effort = "none" }. To train on bare answers, set allow_hidden_reasoning = true.'
+            )
+
+    def _learn_price(self, order: Order, reply: Reply, usd: float) -> None:
+        learned = self.ledger.fact(self.seller.price_terms)
+        if listed := self.seller.settings.price(reply.input_tokens, reply.output_tokens):
+            if usd > listed * learned.get("markup", 1.0) * (1 + 1e-6):
+                self.ledger.learn(self.seller.price_terms, markup=usd / listed)
+        elif reply.output_tokens:  # with no prices to go by, take all of the cost to be for output
+            longest = usd * max(1.0, order.max_tokens / reply.output_tokens)
+            if longest > self.reservation(order):
+                self.ledger.learn(self.seller.price_terms, least_usd=longest)
+        elif usd > order.max_usd and 2 * usd > learned.get("least_usd", 0.0):
+            self.ledger.learn(self.seller.price_terms, least_usd=2 * usd)
