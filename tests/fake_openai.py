@@ -186,6 +186,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, raw = self.server, self.rfile.read(int(self.headers["Content-Length"])).decode()
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            return self.send(401, {"error": {"message": "Bad key"}})
         if self.path.endswith("/files"):
             server.files[name := f"file-{len(server.files)}"] = [
                 json.loads(x) for x in re.findall(r'^\{"custom_id.*', raw, re.M)

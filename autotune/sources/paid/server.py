@@ -23,7 +23,7 @@ from autotune.sources.paid.seller import Fault, Order, Receipt, Send
 from autotune.sources.paid.wire import Wire
 from autotune.types import Request
 
-_NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout")
+_NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _NOTICE = timedelta(days=90)  # of a model's retirement
 _trust = cache(httpx2.create_ssl_context)  # loading the certificates takes longer than many requests
 
@@ -107,28 +107,28 @@ class Server(PaidGenerator):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Send]:
-        """A connection of its own: a shared pool looks through all of its connections for every request."""
-        async with openai.AsyncOpenAI(
-            api_key=self.wire.api_key or "none",
-            base_url=self.name,
-            timeout=self.settings.timeout,
-            max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(verify=_trust()),
-        ) as client:
-            yield partial(self._send, client)
+        """A connection of its own: a shared pool looks through all of its connections for every request.
 
-    async def _send(self, client: openai.AsyncOpenAI, order: Order) -> Receipt | Fault:
+        It has the openai client's headers. That client's own way of building a request costs more than our books.
+        """
+        given = self.client.default_headers | self.client.auth_headers
+        headers = {name: value for name, value in given.items() if isinstance(value, str)}
+        timeout = httpx2.Timeout(self.settings.timeout, connect=min(self.settings.timeout, 30))
+        async with openai.DefaultAsyncHttpxClient(verify=_trust(), headers=headers, timeout=timeout) as connection:
+            yield partial(self._send, connection, httpx2.URL(f"{self.name}/chat/completions"))
+
+    async def _send(self, connection: httpx2.AsyncClient, url: httpx2.URL, order: Order) -> Receipt | Fault:
         try:
             async with asyncio.timeout(self.settings.timeout + 1):  # the client's own restarts at each byte
-                text = await client.post("/chat/completions", cast_to=str, content=json.dumps(order.body).encode())
-        except openai.APIStatusError as error:
-            return self.wire.fault(error.status_code, error.response.text, error.response.headers)
-        except (openai.APIConnectionError, TimeoutError) as error:
-            cause = type(error.__cause__ or error).__name__
-            if cause in _NEVER_CONNECTED:
-                return Fault("passing", f"No connection ({cause}).")
-            return Fault("passing", f"The connection timed out or was dropped ({cause}).", may_be_billed=True)
-        return self.wire.read(order, text)
+                response = await connection.post(url, content=json.dumps(order.body).encode())
+        except _NEVER_CONNECTED as error:
+            return Fault("passing", f"No connection ({type(error).__name__}).")
+        except (httpx2.HTTPError, OSError) as error:
+            cause = f"The connection timed out or was dropped ({type(error).__name__})."
+            return Fault("passing", cause, may_be_billed=True)
+        if response.is_success:
+            return self.wire.read(order, response.text)
+        return self.wire.fault(response.status_code, response.text, response.headers)
 
 
 def _is_loopback(host: str) -> bool:
