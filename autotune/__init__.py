@@ -23,13 +23,13 @@ os.environ.update(
 )
 
 _HOMES = {
-    "run": "autotune.flows.launch",
-    "resume": "autotune.flows.launch",
-    "compare": "autotune.flows.compare",
-    "plan": "autotune.flows.plan",
-    "load": "autotune.flows.tuned",
-    "grade": "autotune.flows.grade",
-    "audit": "autotune.flows.audit",
+    "run": "autotune.commands.launch",
+    "resume": "autotune.commands.launch",
+    "compare": "autotune.commands.compare",
+    "plan": "autotune.commands.plan",
+    "load": "autotune.commands.load",
+    "grade": "autotune.commands.grade",
+    "audit": "autotune.auditing.audit",
 }
 __all__ = ["AutoTuneError", "InputError", *_HOMES]
 

@@ -11,12 +11,12 @@ from typing import Self, TypedDict
 import numpy as np
 
 from autotune import draws
+from autotune.components import Components
 from autotune.config import Config
 from autotune.files import digests, require_digest
-from autotune.history import UNTRAINED
-from autotune.panel import Panel
-from autotune.parts import Parts
-from autotune.rules import mixture
+from autotune.method.batch import PromptBatch
+from autotune.method.records import UNTRAINED
+from autotune.method.voting import mixture
 from autotune.types import Input, Progress, Prompt, silent
 
 
@@ -34,28 +34,28 @@ class Predictor:
     folders: Mapping[int, Path | None]
 
     @cached_property
-    def parts(self) -> Parts:
-        return Parts(self.config, self.identities, lambda model: self.parts.student.load(self.folders[model]))
+    def components(self) -> Components:
+        return Components(self.config, self.identities, lambda model: self.components.student.load(self.folders[model]))
 
     def predict(
         self, inputs: Sequence[Input], sample: bool = False, seed: int | None = None, progress: Progress = silent
     ) -> list[Prediction]:
-        parts, size = self.parts, self.parts.student.shard_size
+        components, size = self.components, self.components.student.shard_size
         predictions: list[Prediction] = []
         for start in range(0, len(inputs), size):
             shard = inputs[start : start + size]
             # A vote's draws follow the prompt alone. A sample's follow its place too, so that repeats differ.
-            ids = [draws.hash64(str(text).encode()) ^ (i * sample) for i, text in enumerate(shard, start)]
-            panel = Panel(
+            ids = [draws.hash64(str(text).encode()) ^ (i if sample else 0) for i, text in enumerate(shard, start)]
+            batch = PromptBatch(
                 list(map(Prompt, ids, ids, shard)),
-                parts.models,
-                parts.verifier,
+                components.models,
+                components.verifier,
                 self.config.seed if seed is None else seed,
             )
             if sample:
-                replies = mixture(panel, self.members, panel.everyone, np.arange(1), "predict")
+                replies = mixture(batch, self.members, batch.all_rows, np.arange(1), "predict")
             else:
-                replies = parts.curriculum.rule.vote(panel, self.members)
+                replies = components.curriculum.rule.vote(batch, self.members)
             rows = zip(shard, replies.answers.tolist(), replies.texts.tolist(), strict=True)
             predictions += [{"prompt": prompt, "answer": answer, "response": text} for prompt, answer, text in rows]
             progress(len(predictions), len(inputs))

@@ -10,8 +10,6 @@ from autotune.errors import warn
 from autotune.types import (
     Floats,
     Input,
-    Learned,
-    Lesson,
     Progress,
     Prompt,
     Reply,
@@ -19,6 +17,8 @@ from autotune.types import (
     RequestId,
     Rollouts,
     Seeds,
+    TrainingResult,
+    TrainingRun,
     Verdict,
     silent,
 )
@@ -50,7 +50,7 @@ class Student(Protocol):
     def load(self, folder: Path | None) -> Model:
         """The model in `folder`, or the untrained one. Cheap when it was loaded before."""
 
-    def train(self, lesson: Lesson, folder: Path) -> Learned: ...
+    def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult: ...
 
 
 class Verifier(Protocol):
@@ -110,12 +110,14 @@ class Ledger(Protocol):
 
 
 @dataclass(frozen=True)
-class Errand:
+class RoundContext:
     """What a generator is given for one round."""
 
     ledger: Ledger
     model: int  # the latest student
-    spread: Callable[[list[list[Request]]], Iterable[list[Reply]]]  # the generator's `write` on each shard, anywhere
+    map_shards: Callable[
+        [list[list[Request]]], Iterable[list[Reply]]
+    ]  # the generator's `write` on each shard, anywhere
     progress: Progress = silent
     warn: Callable[[str], None] = warn
 
@@ -129,7 +131,7 @@ class Generator(Protocol):
     def worst_price(self, prompts: Sequence[Prompt]) -> float | None:
         """The mean of the most that a reply to each of these can cost; None if it has no price."""
 
-    def generate(self, requests: Sequence[Request], errand: Errand) -> Sequence[Reply | None]:
+    def generate(self, requests: Sequence[Request], context: RoundContext) -> Sequence[Reply | None]:
         """One reply for each request, or None where the budget did not allow it."""
 
 

@@ -98,7 +98,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingRun:
     """One call of the base learner."""
 
     examples: Sequence[Example]
@@ -109,8 +109,8 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Learned:
-    """A student's account of a `Lesson`."""
+class TrainingResult:
+    """A student's account of a `TrainingRun`."""
 
     loss: float | None = None
     steps: int = 0

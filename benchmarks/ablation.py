@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.common import addition, automaton, in_parallel, options, show, spread, tighten
+from benchmarks.common import addition, automaton, in_parallel, median_and_range, options, show, tighten
 from benchmarks.variants import varied
 
 PROBLEMS = {
@@ -19,7 +19,7 @@ def main() -> None:
         for variant in ("", *variants):
             configs = [varied(config_of("counterexample", 0.01, seed), variant) for seed in seeds]
             runs = [result for [result] in in_parallel(partial(tighten, epsilons=[0.01]), configs, arguments.jobs)]
-            costs = (spread(runs, cost) for cost in ("n_cot", "n_student", "seconds"))
+            costs = (median_and_range(runs, cost) for cost in ("n_cot", "n_student", "seconds"))
             lines.append((variant or "the default", f"{sum(run.certified for run in runs)}/{len(runs)}", *costs))
         show(problem, ["variant", "certified", "traces", "screening rollouts", "seconds"], lines)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import openai
 
+from autotune.components import Components
 from autotune.config.loading import load_config
-from autotune.parts import Parts
-from autotune.protocols import Errand
-from autotune.sources.holdings import Holdings
+from autotune.protocols import RoundContext
 from autotune.sources.keys import store_key
+from autotune.sources.trace_set import TraceSet
 from autotune.storage.accounts import account_of
 from autotune.storage.ledger import RoundLedger
 from autotune.storage.trace_store import TraceStore
@@ -74,7 +74,7 @@ def ours(url: str) -> None:
         RoundLedger(Path(home), Path(home), account_of("run", Path(home)), "run", 0, 100.0) as ledger,
     ):
         prompts = [Prompt(i, i, f"Q{i}", "1") for i in range(N)]
-        delivery = Parts(config, {}, None).source.fetch(prompts, Holdings(), None, Errand(ledger, -1, None))
+        delivery = Components(config, {}, None).source.fetch(prompts, TraceSet(), None, RoundContext(ledger, -1, None))
         assert sum(trace.outcome == "kept" for trace in delivery.traces) == len(ledger.charges()) == N
 
 

@@ -4,8 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune import certificate
-from autotune.bounds import upper_bound
+from autotune.method import certificate
+from autotune.method.bounds import upper_bound
 from benchmarks.common import ROOT, options, run, show
 
 sys.path.insert(0, str(ROOT / "tests"))

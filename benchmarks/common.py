@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import autotune
-from autotune.history import Stop
+from autotune.method.records import Stop
+from autotune.results.result import Result, result_of
 from autotune.storage.journal import Journal
-from autotune.storage.result import Result, result_of
 from autotune.storage.run import Run, runs_folder
 from benchmarks.variants import in_force
 
@@ -31,7 +31,10 @@ Settings = dict[str, Any]
 def options(parts: Iterable[str] = ()) -> argparse.Namespace:
     parser, parts = argparse.ArgumentParser(), list(parts)
     parser.add_argument(
-        "--data", type=lambda path: Path(path).resolve(), default="../shared/data", help="holds babi/ and gsm8k/"
+        "--data",
+        type=lambda path: Path(path).resolve(),
+        default=ROOT / "examples" / "data",
+        help="holds babi/ and gsm8k/",
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, where time is not measured")
@@ -43,13 +46,12 @@ def automaton(method: str, epsilon: float, seed: int, coverage: int = 0, **probl
     """With `coverage`, traces come from the built-in reference."""
     name = "-".join(map(str, ["automaton", method, epsilon, seed, coverage, *(f"{k}={v}" for k, v in problem.items())]))
     return {
-        **{
-            "name": name,
-            "method": method,
-            "epsilon": epsilon,
-            "seed": seed,
-        },
-        **{"problem": {"name": "automaton", **problem}, "student": {"kind": "table"}},
+        "name": name,
+        "method": method,
+        "epsilon": epsilon,
+        "seed": seed,
+        "problem": {"name": "automaton", **problem},
+        "student": {"kind": "table"},
         "reference": {"kind": "builtin", "coverage": coverage} if coverage else None,
     }
 
@@ -100,9 +102,10 @@ def median(results: Sequence[Result], field: str) -> float:
     return statistics.median(getattr(result, field) for result in results)
 
 
-def spread(results: Sequence[Result], field: str) -> str:
+def median_and_range(results: Sequence[Result], field: str) -> str:
     values = [getattr(result, field) for result in results]
-    return f"{median(results, field):,.0f}" + f" ({min(values):,.0f}–{max(values):,.0f})" * (min(values) < max(values))
+    extremes = f" ({min(values):,.0f}–{max(values):,.0f})" if min(values) < max(values) else ""
+    return f"{median(results, field):,.0f}{extremes}"
 
 
 def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -55,7 +55,7 @@ def overhead(folder: Path, data: Path) -> Rows:
 
 def table(folder: Path, data: Path) -> Rows:
     tuned = autotune.load(run(automaton("uniform", 0.1, 0)).path)
-    inputs = [prompt.input for prompt in Drawn(tuned.run.parts.problem, "pool", 10**6).take(range(10**6))]
+    inputs = [prompt.input for prompt in Drawn(tuned.run.components.problem, "pool", 10**6).take(range(10**6))]
     model = tuned.run.model(tuned.result.model[0])
     return [
         (
@@ -68,8 +68,8 @@ def table(folder: Path, data: Path) -> Rows:
 def grade(folder: Path, data: Path) -> Rows:
     graded = data / "gsm8k" / "graded.jsonl"
     labels = [json.loads(line)["correct"] for line in graded.read_text().split("\n") if line]
-    assert autotune.grade
-    seconds, rows = timed(lambda: autotune.grade(graded, "number"))
+    grade = autotune.grade  # imported now, outside the timing
+    seconds, rows = timed(lambda: grade(graded, "number"))
     agreed = sum((row["outcome"] == "correct") == label for row, label in zip(rows, labels, strict=True))
     return [
         (

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from autotune.method.voting import ACCURACY_SAMPLES
 from autotune.problems import Drawn
-from autotune.rules import SPREAD_SAMPLES
+from autotune.steps.inputs import workbench_of
 from autotune.storage.run import Run
-from autotune.tasks.panels import panel_of
 from benchmarks.common import Settings, automaton, in_parallel, options, run, show
 
 SEEDS, FRESH = range(40), range(10**8, 10**8 + 4000)
@@ -20,11 +20,11 @@ ALGORITHMS = {
 def failing_share(config: Settings) -> float:
     """The vote's error; for Algorithm 3, the share of prompts on which the mixture's accuracy is below 3/5."""
     opened = Run.open(run(config).path)
-    panel = panel_of(opened, Drawn(opened.parts.problem, "certificate", FRESH.stop).take(FRESH))
-    rule, members = opened.parts.curriculum.rule, opened.history.rounds[-1].members
-    if (n_right := rule.spread(panel, members)) is not None:
-        return float((n_right < 3 / 5 * SPREAD_SAMPLES).mean())
-    return float(1 - panel.correct(panel.everyone, rule.vote(panel, members).answers).mean())
+    batch = workbench_of(opened).batch(Drawn(opened.components.problem, "certificate", FRESH.stop).take(FRESH))
+    rule, members = opened.components.curriculum.rule, opened.history.rounds[-1].members
+    if (n_right := rule.count_right_samples(batch, members)) is not None:
+        return float((n_right < 3 / 5 * ACCURACY_SAMPLES).mean())
+    return float(1 - batch.correct(batch.all_rows, rule.vote(batch, members).answers).mean())
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autotune.cli import plots
 from autotune.cli.output import percent
-from autotune.storage.result import Result
+from autotune.results.result import Result
 from autotune.storage.run import Run
 from benchmarks.common import (
     IMAGES,
@@ -17,9 +17,9 @@ from benchmarks.common import (
     babi,
     in_parallel,
     median,
+    median_and_range,
     options,
     show,
-    spread,
     tighten,
 )
 from benchmarks.variants import varied
@@ -79,7 +79,7 @@ def report(name: str, groups: dict[str, list[Result]]) -> list[Result]:
             contender,
             f"{sum(run.certified for run in runs)}/{len(runs)}",
             percent(median(runs, "error")),
-            *(spread(runs, cost) for cost in ("n_cot", "n_solved", "n_student", "seconds")),
+            *(median_and_range(runs, cost) for cost in ("n_cot", "n_solved", "n_student", "seconds")),
         )
         for contender, runs in groups.items()
     ]

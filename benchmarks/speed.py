@@ -16,8 +16,8 @@ import torch
 
 import autotune
 from autotune import draws
-from autotune.flows.export import export_model
-from autotune.types import Example, Lesson, with_answer
+from autotune.commands.export import export_model
+from autotune.types import Example, TrainingRun, with_answer
 from autotune.verifiers.extract import extract
 from benchmarks import peers
 from benchmarks.common import COMMAND, SMOL, WORK, babi, measured, options, run, show, timed
@@ -45,7 +45,7 @@ class Speed:
         self.tuned = autotune.load(run(babi(data, "speed", method="uniform", **tiny)).path)
         if not (merged := WORK / "speed-merged").exists():
             export_model(self.tuned, merged, merged=True)
-        self.merged, self.student = str(merged), self.tuned.predictor.parts.student
+        self.merged, self.student = str(merged), self.tuned.predictor.components.student
         self.model = self.student.load(*self.tuned.predictor.folders.values())
         self.questions = self.short["question"].to_list()
         self.tuned.predict(self.questions[-8:])
@@ -123,8 +123,8 @@ class Speed:
                 ("long", self.long[:32].rows(), self.long[-32:].rows()),
             ):
                 (mine := Path(scratch, name)).mkdir()
-                lesson = Lesson([Example(prompt, (trace,)) for prompt, trace in examples], None, 0, mine)
-                ours, learned = timed(partial(self.student.train, lesson, mine))
+                training_run = TrainingRun([Example(prompt, (trace,)) for prompt, trace in examples], None, 0, mine)
+                ours, learned = timed(partial(self.student.train, training_run, mine))
                 other = Path(scratch, f"trl-{name}")
                 theirs = timed(partial(train, self._tokens(examples), learned.steps, other))[0]
                 shutil.copy(mine / "limits.json", other)

@@ -5,7 +5,7 @@ from itertools import groupby
 import numpy as np
 
 from autotune.cli import plots
-from benchmarks.common import IMAGES, automaton, in_parallel, median, options, run, show, spread
+from benchmarks.common import IMAGES, automaton, in_parallel, median, median_and_range, options, run, show
 
 WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.3, 0.2)
 # A boosted run screens about k^2/epsilon times a constant, which takes hours at the tightest targets.
@@ -35,7 +35,12 @@ def main() -> None:
             (method, x, [next(results) for _ in range(n)]) for (method, x, *_), n in zip(points, n_seeds, strict=True)
         ]
         rows = [
-            (m, f"{x:.4g}", *(spread(runs, c) for c in costs), f"{sum(r.certified for r in runs)}/{len(runs)}")
+            (
+                m,
+                f"{x:.4g}",
+                *(median_and_range(runs, c) for c in costs),
+                f"{sum(r.certified for r in runs)}/{len(runs)}",
+            )
             for m, x, runs in cells
         ]
         show(name, ["method", axis, *costs, "certified"], rows)

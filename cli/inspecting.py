@@ -15,7 +15,7 @@ def status(
     run: Annotated[str | None, Argument(metavar="[RUN]", help="Default: all runs.")] = None, as_json: Json = False
 ) -> None:
     """Show how a run stands, or list all runs."""
-    from autotune.storage.result import home_status, result_of
+    from autotune.results.result import home_status, result_of
     from autotune.storage.run import Run
 
     if run:
@@ -36,14 +36,14 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Work a run's record out again, and check it."""
-    from autotune.flows.audit import audit
-    from autotune.storage.mirror import Mirror
+    from autotune.auditing.audit import audit
+    from autotune.services.mlflow_mirror import MlflowMirror
     from autotune.storage.run import Run
 
     with working():
         found = audit(run, replay, run_code, mlflow=not rebuild_mlflow)
         if found.passed and rebuild_mlflow:
-            Mirror().sync(Run.open(run), rebuild=True)
+            MlflowMirror().sync(Run.open(run), rebuild=True)
             found.unchecked.append("that MLflow agreed: its run has now been written anew from the folder")
     emit(found, as_json, summaries.findings)
     if not found.passed:
@@ -60,7 +60,8 @@ def report(
     from autotune.storage.run import Run
 
     written = write_report(Run.open(run), output)
-    emit(written, as_json, lambda _: f"Wrote {written['path']}" + ", and logged it to MLflow." * written["in_mlflow"])
+    ending = ", and logged it to MLflow." if written["in_mlflow"] else ""
+    emit(written, as_json, lambda _: f"Wrote {written['path']}{ending}")
 
 
 def grade(
@@ -71,7 +72,7 @@ def grade(
     as_json: Json = False,
 ) -> None:
     """Try a verifier on a file of responses."""
-    from autotune.flows.grade import graded
+    from autotune.commands.grade import graded
 
     kind, rows = graded(file, verifier)
     emit(rows, as_json, partial(summaries.grades, kind))
@@ -88,7 +89,7 @@ def predict(
 ) -> None:
     """Answer new prompts with a run's model."""
     from autotune.cli.progress import display
-    from autotune.flows.tuned import load
+    from autotune.commands.load import load
 
     with display() as watcher:
         predictions = load(run).predict(prompts, sample, seed, watcher.advanced)
@@ -111,8 +112,8 @@ def export(
         raise InputError(
             "Give --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
         )
-    from autotune.flows import export
-    from autotune.flows.tuned import load
+    from autotune.commands import export
+    from autotune.commands.load import load
 
     tuned, made = load(run), dict[str, Any]()
     with working():
@@ -135,7 +136,7 @@ def ui(
     as_json: Json = False,
 ) -> None:
     """Serve Prefect's and MLflow's UIs on loopback."""
-    from autotune.flows.ui import serve
+    from autotune.services.ui import serve
 
     said = "Prefect: {prefect}\nMLflow:  {mlflow}\nCtrl-C stops both."
     serve(prefect_port, mlflow_port, lambda sites: emit(sites, as_json, said.format_map))

@@ -10,13 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from autotune.cli.output import percent
-from autotune.storage.result import Result
+from autotune.results.result import Result
 
-COLOURS = {
-    **{"counterexample": "#0072b2", "uniform": "#d55e00", "autotune": "#009e73"},
-    **{"autotune-stochastic": "#cc79a7", "filter-once": "#e69f00", "answer-only": "#777777"},
+BLUE, RED, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
+COLOURS = {  # any other method is grey
+    "counterexample": BLUE,
+    "uniform": RED,
+    "autotune": GREEN,
+    "autotune-stochastic": "#cc79a7",
+    "filter-once": "#e69f00",
 }
-BLUE, RED, GREEN = list(COLOURS.values())[:3]
 SPENDING = {"n_cot": "teacher traces", "n_reference": "reference rollouts", "usd_standalone": "dollars"}
 
 
@@ -63,7 +66,7 @@ def comparison(results: Sequence[Result], spending: str | None = None, size: tup
             if x and p["error"] is not None
         ]
         if points:
-            colour, label = COLOURS[result.method], None if result.method in labelled else result.method
+            colour, label = COLOURS.get(result.method, GREY), None if result.method in labelled else result.method
             axes.plot(
                 *zip(*points, strict=True), ".-", color=colour, alpha=0.75, linewidth=1.2, markersize=3, label=label
             )

@@ -10,10 +10,10 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from autotune.cli.output import at_most, dollars, duration, percent, printable, working
 from autotune.cli.summaries import sides
-from autotune.history import Edition, Measured, Plan, Scored
-from autotune.storage.notes import prompt_notes
+from autotune.method.records import Edition, Measured, Plan, Scored
+from autotune.results.notes import prompt_notes
+from autotune.services.watcher import Watcher
 from autotune.storage.run import Run
-from autotune.tasks.job import Watcher
 
 
 class Display(Watcher):
@@ -65,11 +65,11 @@ def _time_left(run: Run) -> str:
     """At the pace of the last round, and for as many more as k, or the fall in error so far, suggests."""
     rounds = run.history.current
     last, earlier = rounds[-1], rounds[len(rounds) // 2]
-    if k := getattr(run.parts.curriculum, "k", None):
-        n_left = k - 1 - len(last.plan.seats)
-    elif last.plan.bar and 0 < last.plan.bar < last.measured.error < earlier.measured.error:
+    if k := getattr(run.components.curriculum, "k", None):
+        n_left = k - 1 - len(last.plan.voters)
+    elif last.plan.max_passing_error and 0 < last.plan.max_passing_error < last.measured.error < earlier.measured.error:
         fall = math.log(earlier.measured.error / last.measured.error) / (last.plan.round - earlier.plan.round)
-        n_left = math.ceil(math.log(last.measured.error / last.plan.bar) / fall)
+        n_left = math.ceil(math.log(last.measured.error / last.plan.max_passing_error) / fall)
     else:
         return ""
     seconds = n_left * sum(step.seconds for step in run.journal.steps[-5:])

@@ -11,18 +11,18 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from autotune.certificate import served
 from autotune.cli import plots, summaries
 from autotune.cli.output import dollars, percent
 from autotune.config.loading import flatten
 from autotune.files import atomic
-from autotune.history import Measured
-from autotune.storage.mirror import Mirror, receipt
-from autotune.storage.notes import all_traces
-from autotune.storage.result import Result, result_of
+from autotune.method.certificate import served
+from autotune.method.records import Measured
+from autotune.results.notes import all_traces
+from autotune.results.result import Result, result_of
+from autotune.services.mlflow_mirror import MlflowMirror, last_sync
+from autotune.steps.inputs import earlier_measurements
 from autotune.storage.run import Run
 from autotune.storage.tables import pack
-from autotune.tasks.measure import on_record
 
 SAMPLES, LONGEST = 100, 2000  # of each kind; characters of each text
 
@@ -33,9 +33,9 @@ def write_report(run: Run, output: Path | None) -> dict[str, Any]:
     for path in {run.path / "report.html", output or run.path / "report.html"}:
         with atomic(path) as temporary:
             temporary.write_text(page, encoding="utf-8")
-    if receipt(run.path):
+    if last_sync(run.path):
         with suppress(Exception):  # the mirror takes it along whenever it next catches up
-            in_mlflow = bool(Mirror().sync(run))
+            in_mlflow = bool(MlflowMirror().sync(run))
     return {"path": str(output or run.path / "report.html"), "in_mlflow": in_mlflow}
 
 
@@ -58,16 +58,16 @@ def render(run: Run) -> str:
         ],
         outcomes=outcomes.sort("n_replies", "outcome", descending=True).collect().to_dicts(),
         samples={
-            "Bought traces": _spread(traces.filter(pl.col("outcome") == "kept")),
+            "Bought traces": _sample_of(traces.filter(pl.col("outcome") == "kept")),
             **({"The student's own traces": _own(run)} if result.n_solved else {}),
-            "Rejected replies": _spread(traces.filter(pl.col("outcome") != "kept")),
+            "Rejected replies": _sample_of(traces.filter(pl.col("outcome") != "kept")),
             "Validation prompts that still fail": _failures(run),
         },
         facts=flatten(
             {
                 "config": run.config.model_dump(mode="json"),
                 "versions": json.loads(run.history.configured.versions),
-                "revisions": run.parts.identities,
+                "revisions": run.components.identities,
             }
         ),
         head=run.journal.steps[-1].digest,
@@ -96,10 +96,10 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
             )
         )
     caption = "err_j is the new model's error on the prompts that the phase aimed at; p_j is their share."
-    figures.append(("Phase by phase", caption, plots.by_phase(result, run.parts.curriculum.err_star)))
+    figures.append(("Phase by phase", caption, plots.by_phase(result, run.components.curriculum.err_star)))
     if rounds:
         members = rounds[-1].members
-        passed = on_record(run, members)
+        passed = earlier_measurements(run, members)
         ranks: Any = sum(passed[model]["passed"].cast(pl.Int64) for model in members)
         figures.append(
             ("Ranks", "How many of the last round's models get each prompt right.", plots.histogram(Counter(ranks)))
@@ -107,7 +107,7 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
     return figures
 
 
-def _spread(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
+def _sample_of(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
     """How many there are, and a sample from the whole length of the run."""
     total = traces.select(pl.len()).collect().item()
     rows = traces.gather_every(max(1, -(-total // SAMPLES))).collect().to_dicts()
@@ -117,7 +117,7 @@ def _spread(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
 
 
 def _own(run: Run) -> tuple[int, list[dict[str, Any]]]:
-    solved, inputs = list(run.holdings.solved.items()), run.holdings.inputs
+    solved, inputs = list(run.trace_set.solved.items()), run.trace_set.inputs
     return len(solved), [
         {"prompt": pack(inputs[key])[0], "text": trace, "label": "right on a retry"}
         for key, (trace,) in solved[:: -(-len(solved) // SAMPLES)]

@@ -24,7 +24,7 @@ def demo(
 ) -> None:
     """Try a built-in problem, with nothing to download."""
     from autotune.cli.progress import display
-    from autotune.flows import compare
+    from autotune.commands import compare
 
     is_automaton = problem == Demo.automaton
     config = {"name": f"demo-{problem}", "epsilon": 0.01 if is_automaton else 0.02, "problem": {"name": problem.value}}
@@ -43,7 +43,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a commented config for a prompt file."""
-    from autotune.flows.init import init
+    from autotune.commands.init import init
 
     emit(
         {"path": str(output), "config": init(prompts, output)},
@@ -59,7 +59,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Check everything and estimate; spends nothing."""
-    from autotune.flows.plan import plan
+    from autotune.commands.plan import plan
 
     with working():
         estimate = plan(config, overrides or (), pilot)
@@ -69,7 +69,7 @@ def plan(
 def run(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Start the run, or continue it if it exists."""
     from autotune.cli.progress import display
-    from autotune.flows import launch
+    from autotune.commands import launch
 
     with display() as watcher:
         result = launch.run(config, overrides or (), watcher=watcher)
@@ -79,7 +79,7 @@ def run(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) 
 def resume(run: RunName, overrides: Overrides = None, as_json: Json = False) -> None:
     """Continue from the run's folder alone."""
     from autotune.cli.progress import display
-    from autotune.flows import launch
+    from autotune.commands import launch
 
     with display() as watcher:
         result = launch.resume(run, overrides or (), watcher=watcher)
@@ -101,7 +101,7 @@ def compare(
 ) -> None:
     """Run several methods and seeds side by side."""
     from autotune.cli.progress import display
-    from autotune.flows.compare import compare
+    from autotune.commands.compare import compare
 
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"{plot} must end in .png, .svg or .pdf.")
@@ -131,7 +131,7 @@ def schedule(
     """Run on a schedule, as a Prefect deployment."""
     if (config is not None) + show + (remove is not None) != 1:
         raise InputError("Give one of: a config with --cron or --every; --list; --remove NAME.")
-    from autotune.flows import schedule
+    from autotune.commands import schedule
 
     if show:
         header = ("name", "when", "served", "config")

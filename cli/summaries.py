@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from autotune.cli.output import at_most, clipped, dollars, duration, percent, table
 
 if TYPE_CHECKING:
-    from autotune.flows.audit import Audit
-    from autotune.flows.grade import Grade
-    from autotune.flows.plan import Estimate
-    from autotune.history import Edition
-    from autotune.storage.result import Damaged, Result
+    from autotune.auditing.audit import Audit
+    from autotune.commands.grade import Grade
+    from autotune.commands.plan import Estimate
+    from autotune.method.records import Edition
+    from autotune.results.result import Damaged, Result
 
 _WHY = {
     "certified": "An earlier version certified it on the newer rows alone.",
@@ -69,8 +69,10 @@ def money(result: "Result") -> str:
 
 
 def remarks(result: "Result") -> list[str]:
+    if not result.other_runs:
+        return result.notes
     warning = "These runs looked at the same prompts, and picking the best of them weakens the bound"
-    return result.notes + [f"{warning}: {', '.join(result.other_runs)}."] * bool(result.other_runs)
+    return [*result.notes, f"{warning}: {', '.join(result.other_runs)}."]
 
 
 def summary(result: "Result") -> str:
@@ -81,7 +83,7 @@ def summary(result: "Result") -> str:
 
 
 def listing(runs: Sequence["Result | Damaged"]) -> str:
-    from autotune.storage.result import Damaged
+    from autotune.results.result import Damaged
 
     if not runs:
         return "No runs yet. Try `autotune demo`."
@@ -98,11 +100,11 @@ def listing(runs: Sequence["Result | Damaged"]) -> str:
 
 
 def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
-    from autotune.flows.compare import Spread, by_method
+    from autotune.commands.compare import MedianAndRange, by_method
 
     def cell(runs: list["Result"], field: str, show: Callable[[float], str]) -> str:
-        spread = Spread.of([getattr(run, field) for run in runs])
-        return show(spread.median) + (f" ({show(spread.least)} to {show(spread.most)})" if len(runs) > 1 else "")
+        values = MedianAndRange.of([getattr(run, field) for run in runs])
+        return show(values.median) + (f" ({show(values.least)} to {show(values.most)})" if len(runs) > 1 else "")
 
     whole: Callable[[float], str] = "{:,.0f}".format
     columns: list[Any] = [

@@ -1,1 +1,1 @@
-"""The phase loop as a Prefect flow, and what starts it."""
+"""The Prefect flows: `training.train_until_certified`, and `schedule.firing`, which calls it as a subflow."""

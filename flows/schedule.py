@@ -1,158 +1,19 @@
-"""Schedules: a Prefect deployment whose every firing is `autotune run`."""
+"""The flow that a schedule's Prefect deployment runs."""
 
-import asyncio
 import os
-import signal
-import threading
-import time
-from collections.abc import Callable, Sequence
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-import filelock
-from prefect import flow, get_client
-from prefect.client.schemas import filters
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.deployments.runner import EntrypointType
-from prefect.runner import Runner
-from prefect.schedules import Cron, Interval
+from prefect import flow
 
-from autotune.config import Config
-from autotune.config.loading import load_config
-from autotune.errors import InputError
-from autotune.flows import launch
-from autotune.flows.orchestration import bury, check_server, quieten
-from autotune.flows.prepare import prepare
-from autotune.flows.services import Services
-from autotune.homes import home as current_home
-from autotune.storage.home_search import home_of_config
-from autotune.storage.run import Run, runs_folder
-
-FLOW = "autotune-firing"
-_SERVED_BY = "AUTOTUNE_SERVED_BY"
+import autotune
+from autotune.services.child_process import SERVED_BY, end_with_holder_of
 
 
-@flow(name=FLOW, persist_result=False, log_prints=True)
+@flow(name="autotune-firing", persist_result=False, log_prints=True)
 def firing(config: str, home: str, overrides: list[str] | None = None) -> None:
     """Read the prompt files again, and go on with the run if anything has changed."""
     os.environ["AUTOTUNE_HOME"] = home
-    if server := os.environ.get(_SERVED_BY):
-        threading.Thread(target=_end_with, args=[Path(server)], daemon=True).start()
-    result = launch.run(config, overrides or ())
+    if lock := os.environ.get(SERVED_BY):
+        end_with_holder_of(Path(lock))
+    result = autotune.run(config, overrides or ())
     print(f"{result.stop_reason}: error at most {result.error_bound:.3%}, {result.n_cot} traces, ${result.usd:.2f}")
-
-
-def _end_with(lock: Path) -> None:
-    """The serving process holds this lock. If it is killed, its firing must not live on unseen."""
-    while True:
-        try:
-            with filelock.FileLock(lock, blocking=False):
-                break
-        except filelock.Timeout:
-            time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def schedule(
-    config: Path,
-    overrides: Sequence[str],
-    cron: str | None,
-    every: float | None,
-    timezone: str,
-    announce: Callable[[dict[str, str]], None],
-) -> None:
-    """Serve until interrupted. Everything that can be checked is checked first."""
-    when = _when(cron, every, timezone)
-    loaded = load_config(config, overrides)
-    with home_of_config(config, loaded):
-        _serve(config, loaded, overrides, when, min(10.0, (every or 60) / 2), announce)
-
-
-def _serve(
-    config: Path,
-    loaded: Config,
-    overrides: Sequence[str],
-    when: Any,
-    poll_seconds: float,
-    announce: Callable[[dict[str, str]], None],
-) -> None:
-    prepare(Run(runs_folder() / loaded.name).refresh(), loaded)
-    lock = filelock.FileLock(current_home() / "schedules" / f"{loaded.name}.lock")
-    try:
-        held = lock.acquire(timeout=1)
-    except filelock.Timeout:
-        raise InputError(f"Another process is serving the schedule of {loaded.name!r}. Stop that one first.") from None
-    with held, Services() as services:
-        os.environ |= {_SERVED_BY: lock.lock_file, "PREFECT_API_URL": services.connect(scheduler=True)}
-        check_server()
-        deployment = firing.to_deployment(
-            loaded.name,
-            schedules=[when],
-            parameters={"config": str(config.absolute()), "home": str(current_home()), "overrides": list(overrides)},
-            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
-        runner = Runner(loaded.name, limit=1, query_seconds=poll_seconds, prefetch_seconds=0, pause_on_shutdown=True)
-        deployment_id = runner.add_deployment(deployment)
-        bury(filters.FlowRunFilter(deployment_id={"any_": [deployment_id]}))
-        announce({"name": loaded.name, "url": os.environ["PREFECT_API_URL"]})
-        asyncio.run(runner.start())
-
-
-def schedules() -> list[dict[str, Any]]:
-    with Services() as services:
-        return [
-            {
-                "name": deployment.name,
-                "config": deployment.parameters.get("config"),
-                "served": _is_served(deployment.name),
-            }
-            | {"when": ", ".join(_describe(entry.schedule) for entry in deployment.schedules)}
-            for deployment in _deployments(services)
-        ]
-
-
-def remove(name: str) -> None:
-    """The run itself stays."""
-    with Services() as services:
-        deployments = {deployment.name: deployment.id for deployment in _deployments(services)}
-        if name not in deployments:
-            raise InputError(f"There is no schedule named {name!r}. Schedules: {', '.join(deployments) or 'none'}.")
-        with get_client(sync_client=True) as client:
-            client.delete_deployment(deployments[name])
-
-
-def _deployments(services: Services) -> list[Any]:
-    quieten()
-    services.connect()
-    check_server()
-    with get_client(sync_client=True) as client:
-        return client.read_deployments(flow_filter=filters.FlowFilter(name={"any_": [FLOW]}))
-
-
-def _is_served(name: str) -> bool:
-    try:
-        with filelock.FileLock(current_home() / "schedules" / f"{name}.lock", blocking=False):
-            return False
-    except filelock.Timeout:
-        return True
-
-
-def _describe(when: Any) -> str:
-    return f"{when.cron} ({when.timezone})" if hasattr(when, "cron") else f"every {when.interval.total_seconds():g} s"
-
-
-def _when(cron: str | None, every: float | None, timezone: str) -> Any:
-    if (cron is None) == (every is None):
-        raise InputError('Give either --cron "0 2 * * *" or --every SECONDS.')
-    if every is not None and not every >= 1:
-        raise InputError("--every takes a number of seconds, 1 or more.")
-    try:
-        ZoneInfo(timezone)
-        return Interval(timedelta(seconds=every)) if every else Cron(cron, timezone=timezone)
-    except ZoneInfoNotFoundError:
-        raise InputError(f"There is no time zone {timezone!r}. Use a name such as Europe/Paris.") from None
-    except (ValueError, OverflowError) as error:
-        raise InputError(f'That is no schedule: {error}. A cron line has five fields, such as "0 2 * * *".') from None

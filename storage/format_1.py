@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.history import Sampled
 from autotune.homes import home, store_folder
+from autotune.method.records import Configured, Sampled
 from autotune.storage.accounts import Charge
 from autotune.storage.run import Run
 from autotune.storage.trace_store import TraceStore
@@ -52,8 +52,9 @@ def unfinished_batch(run: Run) -> dict[str, Any] | None:
         [_name(_scope(run)[0], number), [key], None, body, max_usd, max_tokens, max_input_tokens]
         for number, key, body, max_input_tokens, max_tokens, max_usd in state["orders"]
     ]
-    began = [step for step in run.journal.steps if step.seal.format == 1 and hasattr(step.record, "config")][-1]
-    settings = json.loads(getattr(began.record, "config"))[run.config.source.role]  # noqa: B009
+    last_step = [step for step in run.journal.steps if step.seal.format == 1][-1]
+    began = last_step.record if isinstance(last_step.record, Configured) else run.configured_at(last_step)
+    settings = json.loads(began.config)[run.config.source.role]
     return state | {"orders": orders, "settings": settings}
 
 

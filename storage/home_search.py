@@ -8,8 +8,8 @@ from pathlib import Path
 from autotune.config import Config
 from autotune.config.loading import ConfigSource
 from autotune.errors import RecordError
-from autotune.history import Configured
 from autotune.homes import DEFAULT_NAME, given_home, home, using_home
+from autotune.method.records import Configured
 from autotune.storage.journal import read_step
 
 

@@ -17,8 +17,9 @@ import polars as pl
 
 from autotune.errors import RecordError
 from autotune.files import digest, digests, require_digest, sync
-from autotune.history import Record
+from autotune.method.records import Record
 from autotune.storage import tables
+from autotune.storage.schemas import STORED_NAMES
 
 FORMAT = 2
 SEAL = "seal.json"
@@ -64,7 +65,7 @@ class Step:
     seal: Seal = field(compare=False)
 
     def scan(self, name: str) -> pl.LazyFrame:
-        return scan_table(self.seal.path(f"{name}.parquet"))
+        return _read(self.seal, name)
 
     def table(self, name: str, *columns: str) -> pl.DataFrame:
         return self.scan(name).select(*columns or [pl.all()]).collect()
@@ -72,6 +73,15 @@ class Step:
     @property
     def digest(self) -> str:
         return self.seal.digest
+
+
+def _write(rows: pl.DataFrame, folder: Path, name: str) -> None:
+    write_table(rows.rename(STORED_NAMES, strict=False), folder / f"{name}.parquet")
+
+
+def _read(seal: Seal, name: str) -> pl.LazyFrame:
+    code_names = {stored: own for own, stored in STORED_NAMES.items()}
+    return scan_table(seal.path(f"{name}.parquet")).rename(code_names, strict=False)
 
 
 def write_seal(folder: Path, previous: str | None) -> None:
@@ -97,7 +107,7 @@ def read_seal(folder: Path) -> Seal:
 def read_step(folder: Path) -> Step:
     seal = read_seal(folder)
     try:
-        row = scan_table(seal.path("record.parquet")).collect().row(0, named=True)
+        row = _read(seal, "record").collect().row(0, named=True)
         record = tables.record_of(KINDS[folder.name.partition("-")[2]], row)
         return Step(folder, record, row["finished_at"], row["seconds"], seal)
     except (ValueError, LookupError, TypeError, pl.exceptions.PolarsError) as error:
@@ -140,10 +150,10 @@ class Journal:
 
     def append(self, draft: Path, record: Record, files: Mapping[str, pl.DataFrame], seconds: float) -> Step:
         now = time.time()
-        write_table(tables.record_table(record, now, seconds), draft / "record.parquet")
+        _write(tables.record_table(record, now, seconds), draft, "record")
         for name, rows in files.items():
-            assert rows.schema == pl.Schema(tables.SCHEMAS[name]), name
-            write_table(rows, draft / f"{name}.parquet")
+            assert rows.schema == tables.SCHEMAS[name], name
+            _write(rows, draft, name)
         write_seal(draft, self.steps[-1].digest if self.steps else None)
         for path in (*draft.rglob("*"), draft):
             sync(path)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -11,14 +12,16 @@ import filelock
 import numpy as np
 import polars as pl
 
+from autotune.components import Components, writer_of
 from autotune.config import Config
 from autotune.config.sources import LIMIT_KEYS, MORE_TRIES_KEYS
 from autotune.errors import InputError
-from autotune.history import (
+from autotune.homes import home
+from autotune.method.history import History
+from autotune.method.records import (
     UNTRAINED,
     Configured,
     Edition,
-    History,
     Look,
     Plan,
     Queried,
@@ -27,12 +30,10 @@ from autotune.history import (
     Scored,
     Trained,
 )
-from autotune.homes import home
-from autotune.parts import Parts, writer_of
 from autotune.problems import Drawn
 from autotune.problems.base import Side
 from autotune.protocols import Model, PromptSet
-from autotune.sources.holdings import LIMITED, Holdings, Trace
+from autotune.sources.trace_set import LIMITED, Trace, TraceSet
 from autotune.storage import tables
 from autotune.storage.journal import Journal, Step
 from autotune.types import Ints, Prompt
@@ -53,7 +54,7 @@ class StoredPrompts:
     def take(self, positions: Sequence[int]) -> list[Prompt]:
         blocks, offsets = np.divmod(np.asarray(positions, np.int64), _BLOCK)
         cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
-        pieces = (self._block(int(blocks[a]))[offsets[a:b]] for a, b in zip(cuts, cuts[1:], strict=False))  # noqa: RUF007
+        pieces = (self._block(int(blocks[start]))[offsets[start:end]] for start, end in pairwise(cuts))
         return [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
 
 
@@ -71,14 +72,14 @@ def all_runs() -> list[Path]:
 
 
 class Run:
-    parts: Parts
+    components: Components
 
     def __init__(self, path: Path) -> None:
         self.path, self.journal, self.history = path, Journal(path), History()
         self.editions: list[Step] = []
         self.by_round: dict[tuple[int, type], Step] = {}
         self.by_look: dict[tuple[int, type], Step] = {}
-        self._holdings, self._held = Holdings(), 0
+        self._trace_set, self._held = TraceSet(), 0
         self._prompts: dict[tuple[int, Side], PromptSet] = {}
 
     @classmethod
@@ -127,7 +128,7 @@ class Run:
         if (edition.number, side) not in self._prompts:
             size = getattr(edition, f"n_{side}")
             self._prompts[edition.number, side] = (
-                Drawn(self.parts.problem, side, size)
+                Drawn(self.components.problem, side, size)
                 if self.config.problem
                 else StoredPrompts(self.editions[number].scan(side), size)
             )
@@ -145,12 +146,15 @@ class Run:
             return pl.Series(drawn.ids(positions))
         return self.identifiers(side)["id"].gather(positions)
 
+    def configured_at(self, step: Step) -> Configured:
+        before = self.history.records[: self.journal.steps.index(step)]
+        return next(record for record in reversed(before) if isinstance(record, Configured))
+
     def traces(self, queried: Step) -> pl.LazyFrame:
         """A query step's replies. Format 1 did not record their writer, which was the run's only one."""
         if queried.seal.format > 1:
             return queried.scan("traces")
-        before = self.history.records[: self.journal.steps.index(queried)]
-        then = next(record for record in reversed(before) if isinstance(record, Configured))
+        then = self.configured_at(queried)
         writer = writer_of(Config.model_validate_json(then.config), json.loads(then.identities))
         return queried.scan("traces").with_columns(is_stated=False, writer=pl.lit(writer))
 
@@ -158,15 +162,15 @@ class Run:
         return None if model == UNTRAINED else self.by_round[model, Trained].seal.path("model")
 
     def model(self, model: int) -> Model:
-        return self.parts.student.load(self.model_folder(model))
+        return self.components.student.load(self.model_folder(model))
 
     @property
-    def holdings(self) -> Holdings:
+    def trace_set(self) -> TraceSet:
         """Read on demand: `status` and `predict` have no use for the traces."""
         for step in self.journal.steps[self._held : len(self.history.records)]:
             self._hold(step)
             self._held += 1
-        return self._holdings
+        return self._trace_set
 
     def absorb(self, step: Step) -> None:
         history, record = self.history, step.record
@@ -178,26 +182,28 @@ class Run:
             self.by_round[len(history.rounds), type(record)] = step
         history.add(record)
         if isinstance(record, Configured):
-            self.parts = Parts(history.config, json.loads(record.identities), self.model, history.first_config)
+            self.components = Components(
+                history.config, json.loads(record.identities), self.model, history.first_config
+            )
 
     def _hold(self, step: Step) -> None:
-        holdings = self._holdings
+        trace_set = self._trace_set
         match step.record:
             case Sampled() as sampled if sampled.n_solved:
                 for key, *packed, trace in step.table("retries", "key", "prompt", "is_chat", "trace").iter_rows():
                     if trace is not None:
-                        holdings.inputs[key], holdings.solved[key] = tables.unpack(*packed), (trace,)
+                        trace_set.inputs[key], trace_set.solved[key] = tables.unpack(*packed), (trace,)
             case Queried() as queried if queried.n_asked:
                 traces = self.traces(step).filter(pl.col("outcome").is_in(["kept", *LIMITED])).collect()
-                holdings.add(
+                trace_set.add(
                     tables.asked_of(step.table("asked")), (Trace(**row) for row in traces.iter_rows(named=True))
                 )
             case Edition() as edition:
-                holdings.start_again()
-                holdings.owned.clear()
+                trace_set.start_again()
+                trace_set.owned.clear()
                 for prompt in tables.prompts_of(step.table("owned")) if edition.n_owned else ():
-                    holdings.inputs[prompt.key] = prompt.input
-                    holdings.owned[prompt.key] = (*holdings.owned.get(prompt.key, ()), prompt.trace or "")
+                    trace_set.inputs[prompt.key] = prompt.input
+                    trace_set.owned[prompt.key] = (*trace_set.owned.get(prompt.key, ()), prompt.trace or "")
             case Configured() as configured:
                 keys = configured.source_keys
-                holdings.start_again(configured.replaces_source, bool(keys & MORE_TRIES_KEYS), bool(keys & LIMIT_KEYS))
+                trace_set.start_again(configured.replaces_source, bool(keys & MORE_TRIES_KEYS), bool(keys & LIMIT_KEYS))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import autotune
 from autotune.files import digest
-from autotune.history import Configured
-from autotune.storage.notes import all_traces
+from autotune.method.records import Configured
+from autotune.results.notes import all_traces
 from autotune.storage.run import Run
 
 ROOT = Path(__file__).parents[1]

@@ -4,22 +4,11 @@ import json
 
 import numpy as np
 
-from autotune import certificate
 from autotune.config import Config
 from autotune.curricula import build_curriculum
-from autotune.history import (
-    Configured,
-    Edition,
-    History,
-    Look,
-    Measured,
-    Plan,
-    Queried,
-    Ranked,
-    Sampled,
-    Scored,
-    Trained,
-)
+from autotune.method import certificate
+from autotune.method.history import History
+from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
 
 FILES = {"prompts": {"path": "p.jsonl"}, "teacher": {"kind": "recorded"}, "student": {"kind": "transformer"}}
 

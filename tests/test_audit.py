@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import autotune
 from autotune.errors import RecordError
 from autotune.files import digest
-from autotune.flows import prepare
+from autotune.services.mlflow_mirror import MlflowMirror
+from autotune.steps import preparing
 from autotune.storage.journal import write_seal
-from autotune.storage.mirror import Mirror
 from autotune.storage.run import Run
 from autotune.students.table import Table
 
@@ -128,7 +128,7 @@ def test_selections_counts_and_the_certificate_are_recomputed_not_trusted(sound,
 def test_a_consistent_forgery_shows_only_to_replay_and_to_mlflows_digest(monkeypatch):
     config = automaton(budget={"traces": 5})
     honest = run(config)
-    Mirror().sync(Run.open("run"))
+    MlflowMirror().sync(Run.open("run"))
     assert not honest.certified and "MLflow holds the same metrics" in autotune.audit("run", replay=10).checked[-1]
 
     for step in sorted(Path(honest.path).glob("steps/*"))[-2:]:  # score the look again, with the answers to hand
@@ -171,8 +171,8 @@ def test_a_later_format_is_refused_by_name(sound):
 @pytest.fixture
 def later_version(monkeypatch):
     """A version with other constants, which reads answers otherwise."""
-    versions = prepare.current_versions() | {"code": "later"}
-    monkeypatch.setattr("autotune.flows.audit.current_versions", lambda: versions)
+    versions = preparing.current_versions() | {"code": "later"}
+    monkeypatch.setattr("autotune.auditing.audit.current_versions", lambda: versions)
     monkeypatch.setattr("autotune.curricula.growing.Counterexample.growth", 2.0)
     monkeypatch.setattr("autotune.verifiers.simple.Exact.judge", lambda *_: "wrong")
 

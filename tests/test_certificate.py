@@ -11,11 +11,11 @@ from helpers import automaton, run
 
 import autotune
 from autotune import draws
-from autotune.bounds import upper_bound
-from autotune.flows.export import export_pyfunc
-from autotune.storage.prompts.distinct import problem_ids
+from autotune.commands.export import export_pyfunc
+from autotune.method.bounds import upper_bound
+from autotune.prompts.distinct import problem_ids
+from autotune.services.watcher import Watcher
 from autotune.storage.run import Run
-from autotune.tasks.job import Watcher
 
 
 def error_on(name, rows):

@@ -14,7 +14,8 @@ import typer
 from helpers import ROOT, cli
 
 from autotune.cli.main import app
-from autotune.flows.services import Services
+from autotune.flows.training import train_until_certified
+from autotune.services.tracking import Tracking
 
 
 def test_help_imports_nothing_heavy():
@@ -44,7 +45,7 @@ def test_help_imports_nothing_heavy():
     ],
 )
 def test_bad_input_exits_2_with_one_message_before_any_work(override, cause, call, prompts, home, monkeypatch):
-    monkeypatch.setattr(Services, "start", lambda self: None)
+    monkeypatch.setattr(Tracking, "start", lambda self: None)
     status, out, err = call("run", toy.write_toml("c.toml", toy.config(prompts)), "--set", override)
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
     assert not list(home.glob("runs/*"))
@@ -88,9 +89,8 @@ def test_the_docs_name_real_commands_options_and_files(page):
 
 def test_the_docs_commands_run(call, tiny_lm, server, monkeypatch):
     """In order, on a small file and a tiny model. Those that serve until stopped have tests of their own."""
-    monkeypatch.setattr("autotune.flows.launch._tracked", lambda job, prepared, services: advance(job, prepared))
-    monkeypatch.setattr(Services, "start", lambda self: None)
-    from autotune.flows.loop import advance
+    monkeypatch.setattr("autotune.commands.launch._train", lambda job, tracking: train_until_certified.fn(job))
+    monkeypatch.setattr(Tracking, "start", lambda self: None)
 
     shutil.copytree(ROOT / "examples", "examples")
     toy.write("train.jsonl", toy.rows(40))

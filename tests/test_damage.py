@@ -10,8 +10,8 @@ from helpers import run, substance
 import autotune
 from autotune.errors import RecordError
 from autotune.predictor import Predictor
+from autotune.services.watcher import Watcher
 from autotune.storage import accounts
-from autotune.tasks.job import Watcher
 
 
 def last(result, pattern):
@@ -101,7 +101,7 @@ def test_a_damaged_shard_of_an_unfinished_step_is_done_again(prompts, home, monk
         def advanced(self, done, total):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("autotune.tasks.job.WORTH_KEEPING", 0.0)
+    monkeypatch.setattr("autotune.steps.shards.WORTH_KEEPING", 0.0)
     with pytest.raises(KeyboardInterrupt):
         autotune.run(toy.config(prompts), watcher=Interrupter(), track=False)
     [shard] = home.glob("runs/toy/work/*/0.parquet")

@@ -14,7 +14,7 @@ import polars as pl
 import pytest
 from helpers import ROOT
 
-from autotune.storage.prompts.sheet import Sheet
+from autotune.prompts.sheet import Sheet
 
 STORIES = (
     "1 Ann went to the barn.\n"

@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotune
+from autotune.commands.export import export_traces
+from autotune.commands.init import init
+from autotune.components import Components
 from autotune.config.loading import load_config
 from autotune.errors import InputError
-from autotune.flows.export import export_traces
-from autotune.flows.init import init
-from autotune.parts import Parts
-from autotune.storage.prompts.edition import read_edition
-from autotune.storage.prompts.sheet import Sheet
+from autotune.prompts.edition import read_edition
+from autotune.prompts.sheet import Sheet
 from autotune.storage.run import Run
 
 TRICKY = [("Agent\u2028number?", "007"), ('A "price", please;\nnow', "1.50"), ("Namibia?", "NA"), ("=1+1 é", "null")]
@@ -28,7 +28,7 @@ ROWS = [{"question": q, "reasoning": "Because.", "answer": a} for q, a in TRICKY
 
 
 def read(path, *overrides):
-    return read_edition(Parts(load_config(toy.config(path), overrides), {}, None), None)
+    return read_edition(Components(load_config(toy.config(path), overrides), {}, None), None)
 
 
 def delimited(rows, delimiter=",", header=None, **options):
@@ -68,9 +68,9 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_reads_as_the_clean_file_does(name):
     Path(name).write_bytes(FORMS[name])
-    reading = read(name)
-    assert reading.edition == read(toy.write("clean.jsonl", ROWS)).edition
-    held = pl.concat(reading.tables[side] for side in ("pool", "validation", "certificate"))
+    new_edition = read(name)
+    assert new_edition.edition == read(toy.write("clean.jsonl", ROWS)).edition
+    held = pl.concat(new_edition.tables[side] for side in ("pool", "validation", "certificate"))
     assert set(TRICKY) < set(held.select("prompt", "answer").iter_rows())
 
 
@@ -164,9 +164,9 @@ def test_a_group_and_the_groups_it_shares_a_prompt_with_stay_on_one_side():
 
 
 def test_a_holdout_file_is_the_certificate_and_is_never_in_the_pool(prompts):
-    reading = read(prompts, f"prompts.holdout={toy.write('h.jsonl', toy.rows(300, start=2900))}")
-    assert (reading.edition.n_certificate, reading.edition.n_left_out) == (300, 100)
-    assert not set(reading.tables["certificate"]["prompt"]) & set(reading.tables["pool"]["prompt"])
+    new_edition = read(prompts, f"prompts.holdout={toy.write('h.jsonl', toy.rows(300, start=2900))}")
+    assert (new_edition.edition.n_certificate, new_edition.edition.n_left_out) == (300, 100)
+    assert not set(new_edition.tables["certificate"]["prompt"]) & set(new_edition.tables["pool"]["prompt"])
 
 
 @pytest.mark.parametrize("name", ["owned.jsonl", "owned.parquet"])

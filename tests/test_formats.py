@@ -74,8 +74,8 @@ def test_a_reference_run_goes_on(stored):
 
 @pytest.mark.parametrize("name", ["paid", "halted", "batched", "compared-uniform-0"])
 def test_a_paid_run_goes_on_and_buys_nothing_again(name, stored, server):
-    holdings = Run.open(name).holdings
-    held = [holdings.inputs[key] for key in holdings.bought]
+    trace_set = Run.open(name).trace_set
+    held = [trace_set.inputs[key] for key in trace_set.bought]
     result = autotune.resume(name, [HERE, "budget.usd=5"], track=False)
     assert result.certified and max(server.billed.values()) == 1
     assert not any(asked.startswith(prompt) for asked in server.billed for prompt in held)

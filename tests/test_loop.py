@@ -6,9 +6,9 @@ import toy
 from helpers import automaton, run
 
 import autotune
-from autotune.bounds import upper_bound
-from autotune.storage.notes import all_traces
-from autotune.storage.result import COUNTS
+from autotune.method.bounds import upper_bound
+from autotune.results.notes import all_traces
+from autotune.results.result import COUNTS
 from autotune.storage.run import Run
 from autotune.students.table import Table
 
@@ -97,7 +97,7 @@ def test_carry_over_needs_fewer_traces():
 
 
 def test_wrong_gold_answers_are_tried_once_and_listed(tmp_path):
-    from autotune.flows.export import export_uncovered
+    from autotune.commands.export import export_uncovered
 
     rows = [row | {"answer": "999"} if i % 50 == 0 else row for i, row in enumerate(toy.rows(3000))]
     result = run(
@@ -143,7 +143,7 @@ class TestReference:
                 ).path
             )
             kept = all_traces(opened).filter(pl.col("outcome") == "kept").collect()
-            return (kept["text"] != pl.Series(opened.parts.problem.solve(kept["prompt"].to_list()))).sum()
+            return (kept["text"] != pl.Series(opened.components.problem.solve(kept["prompt"].to_list()))).sum()
 
         assert lucky("floor") == 0
         monkeypatch.setattr("autotune.config.sources.FLOOR_TOLERANCE", 1e9)

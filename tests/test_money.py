@@ -15,10 +15,10 @@ from fake_openai import KEY
 from helpers import cli, free_port, one_round, outcomes, run, untracked_process, wait_until
 
 import autotune
+from autotune.commands.export import export_traces
+from autotune.config.user_code import fingerprint
 from autotune.errors import InputError, SourceError
-from autotune.flows.export import export_traces
-from autotune.plugins import fingerprint
-from autotune.sources.paid.wire import retry_after
+from autotune.sources.paid.chat_api import retry_after
 from autotune.storage.run import Run
 
 ONE_SHOT = ("method=uniform", "phases=1")

@@ -13,15 +13,15 @@ from scipy.stats import binom
 
 import autotune
 from autotune import draws
-from autotune.bounds import most_wrong, upper_bound
-from autotune.certificate import look_delta
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
-from autotune.history import Measured, Plan, Ranked, Sampled
+from autotune.method.bounds import most_wrong, upper_bound
+from autotune.method.certificate import look_delta
+from autotune.method.ranking import acceptance_draws, accepted
+from autotune.method.records import Measured, Plan, Ranked, Sampled
+from autotune.method.voting import SampledRule
 from autotune.problems import Drawn
-from autotune.ranking import accepted, eta
-from autotune.rules import Sampled as SampledRule
+from autotune.steps.inputs import workbench_of
 from autotune.storage.run import Run
-from autotune.tasks.panels import panel_of
 
 
 def recursion(k, err_star, theta):
@@ -68,11 +68,11 @@ def test_lazy_ranking_accepts_what_full_ranking_would_for_fewer_rollouts():
     lazy = full = 0
     for round in opened.history.rounds[1:]:
         plan, ranks = round.plan, opened.by_round[round.plan.round, Ranked].table("ranks")
-        panel = panel_of(opened, opened.prompts("pool").take(ranks["position"].to_list()))
+        batch = workbench_of(opened).batch(opened.prompts("pool").take(ranks["position"].to_list()))
         rank = sum(
-            opened.parts.curriculum.rule.passes(panel, judge, panel.everyone).astype(int) for judge in plan.judges
+            opened.components.curriculum.rule.passes(batch, judge, batch.all_rows).astype(int) for judge in plan.judges
         )
-        chosen = panel.ids[eta(0, plan, panel.ids) <= np.array(plan.accept)[rank]][: plan.quota]
+        chosen = batch.ids[acceptance_draws(0, plan, batch.ids) <= np.array(plan.accept)[rank]][: plan.quota]
         assert chosen.tolist() == opened.by_round[plan.round, Sampled].table("selected")["id"].to_list()
         lazy, full = lazy + round.ranked.n_student, full + len(ranks) * len(plan.judges)
     assert lazy < 0.9 * full
@@ -80,7 +80,7 @@ def test_lazy_ranking_accepts_what_full_ranking_would_for_fewer_rollouts():
 
 def test_acceptance_frequencies_match_the_weights():
     plan, n = Plan(0, 6, 0, accept=DETERMINISTIC.acceptance(9, 6)), 100_000
-    draw = eta(3, plan, draws.mix(1, np.arange(n)))
+    draw = acceptance_draws(3, plan, draws.mix(1, np.arange(n)))
     for rank, weight in enumerate(plan.accept):
         share = accepted(plan.accept, draw, np.full(n, rank), np.zeros(n, bool)).mean()
         assert abs(share - weight) <= 4 * math.sqrt(weight * (1 - weight) / n)
@@ -118,7 +118,7 @@ def test_whole_runs_seldom_certify_a_model_just_worse_than_epsilon():
 )
 def test_algorithms_1_and_5_keep_their_promise_on_fresh_prompts(changes, seed):
     tuned = autotune.load(run(automaton(seed=seed, **changes)).path)
-    fresh = Drawn(tuned.run.parts.problem, "certificate", 10**9).take(range(10**6, 10**6 + 3000))
+    fresh = Drawn(tuned.run.components.problem, "certificate", 10**9).take(range(10**6, 10**6 + 3000))
     answers = [row["answer"] for row in tuned.predict([prompt.input for prompt in fresh])]
     assert np.mean([answer != prompt.answer for answer, prompt in zip(answers, fresh, strict=True)]) <= 0.05
 

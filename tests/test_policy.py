@@ -3,9 +3,9 @@
 import pytest
 from simulated import Simulated, fire
 
-from autotune import certificate
-from autotune.bounds import upper_bound
-from autotune.history import Edition, Look, Plan, Stop
+from autotune.method import certificate
+from autotune.method.bounds import upper_bound
+from autotune.method.records import Edition, Look, Plan, Stop
 
 FIRST, SECOND = 0.05 / 2, 0.05 / 6  # shares of delta
 PASSES, FAILS = 20, 45  # failures among 500, at epsilon = 10%

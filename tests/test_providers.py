@@ -11,11 +11,11 @@ from fake_openai import PRICES, thoughts
 from helpers import cli, one_round, outcomes, run, untracked_process, wait_until
 
 import autotune
+from autotune.commands.export import export_traces
 from autotune.config.sources import OpenAITeacher
 from autotune.errors import InputError, RunWarning, SourceError
-from autotune.flows.export import export_traces
+from autotune.sources.paid.chat_api import ChatApi
 from autotune.sources.paid.completions import stated_cost
-from autotune.sources.paid.wire import Wire
 from autotune.storage.run import Run
 from autotune.types import Prompt, Request
 
@@ -156,7 +156,7 @@ class TestTheBill:
     )
     def test_each_host_gets_the_limits_that_it_obeys(self, host, field):
         settings = OpenAITeacher(kind="openai", model="m", base_url=f"https://{host}/v1", usd_per_mtok=PRICES)
-        body = Wire(settings, "{prompt}").order(Request(Prompt(0, 0, "Hi"), 0)).body
+        body = ChatApi(settings, "{prompt}").order(Request(Prompt(0, 0, "Hi"), 0)).body
         ceiling = {"provider": {"max_price": {"prompt": 10, "completion": 40}}} if host == "openrouter.ai" else {}
         assert body == {"model": "m", field: 4096, "messages": [{"role": "user", "content": "Hi"}]} | ceiling
 

@@ -12,10 +12,10 @@ from helpers import automaton, n_steps, run, substance, untracked_process, wait_
 
 import autotune
 from autotune.errors import InputError
-from autotune.flows import cluster
+from autotune.services import dask_cluster as cluster
+from autotune.services.watcher import Watcher
 from autotune.storage import journal
 from autotune.storage.run import Run
-from autotune.tasks.job import Watcher
 
 BOOSTED = automaton(method="autotune", epsilon=0.1, weak_size=60)
 
@@ -59,7 +59,7 @@ def test_a_full_disk_at_each_kind_of_file_loses_nothing(prompts, monkeypatch):
 
 
 def test_ranking_keeps_its_finished_shards(prompts, monkeypatch):
-    monkeypatch.setattr("autotune.tasks.job.WORTH_KEEPING", 0.0)
+    monkeypatch.setattr("autotune.steps.shards.WORTH_KEEPING", 0.0)
 
     class Interrupter(Watcher):
         seen = set()
@@ -172,8 +172,8 @@ class TestChangedPrompts:
 def test_dask_gives_the_same_run_also_when_a_worker_is_killed(monkeypatch):
     killed, send = [], cluster._map
 
-    def sabotage(client, work, run, shards):
-        for result in send(client, work, run, shards):
+    def sabotage(client, run, work, shards):
+        for result in send(client, run, work, shards):
             if len(run.history.rounds) == 3 and not killed:
                 killed.append(min(client.run(lambda: __import__("os").getpid()).values()))
                 psutil.Process(killed[0]).kill()

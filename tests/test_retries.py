@@ -7,12 +7,13 @@ from helpers import run, substance
 
 import autotune
 from autotune.cli.report import render
-from autotune.flows.export import export_traces
-from autotune.history import Sampled
+from autotune.commands.export import export_traces
+from autotune.method.records import Sampled
+from autotune.services.watcher import Watcher
+from autotune.steps.inputs import workbench_of
+from autotune.steps.retrying import beats_chance
 from autotune.storage.run import Run
 from autotune.students.python import PythonModel
-from autotune.tasks.job import Watcher
-from autotune.tasks.retry import beats_chance
 from autotune.types import Rollouts
 
 
@@ -25,7 +26,7 @@ def config(prompts):
 def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
     result = run(config)
     opened = Run.open(result.path)
-    solved = {opened.holdings.inputs[key] for key in opened.holdings.solved}
+    solved = {opened.trace_set.inputs[key] for key in opened.trace_set.solved}
     assert result.certified and len(solved) == result.n_solved > 0
     assert solved <= set(toy.Memory.trained_on) and not solved & {prompt for prompt, _ in toy.calls}
     assert solved <= set(opened.editions[0].table("pool")["prompt"])
@@ -38,8 +39,8 @@ def test_what_the_student_solves_is_learned_and_not_bought(config, tmp_path):
 @pytest.mark.parametrize(("share", "needed"), [(0, 1), (0.1, 3), (0.5, 7), (1, 9)])
 def test_the_commoner_an_answer_the_more_retries_must_be_right(config, share, needed):
     opened = Run.open(run(config, "budget.traces=0").path)
-    opened.holdings.answers.extend(["Yes"] * int(share * 1000) + list(map(str, range(1000 - int(share * 1000)))))
-    kept = beats_chance(opened, np.array(["yes"] * 9), np.arange(9), 8)
+    opened.trace_set.answers.extend(["Yes"] * int(share * 1000) + list(map(str, range(1000 - int(share * 1000)))))
+    kept = beats_chance(workbench_of(opened), np.array(["yes"] * 9), np.arange(9), 8)
     assert kept.tolist() == [n_right >= needed for n_right in range(9)]
 
 
@@ -51,7 +52,7 @@ def test_the_likeliest_right_retry_is_kept(config, monkeypatch):
         return Rollouts(texts, np.zeros(len(texts), bool), log_probs)
 
     monkeypatch.setattr(PythonModel, "sample", numbered)
-    assert {trace[:6] for (trace,) in Run.open(run(config).path).holdings.solved.values()} == {"Try 2."}
+    assert {trace[:6] for (trace,) in Run.open(run(config).path).trace_set.solved.values()} == {"Try 2."}
 
 
 @pytest.mark.parametrize("change", ["method=uniform", "method=filter-once", "method=autotune", "phases=1"])
@@ -69,8 +70,8 @@ def test_lucky_answers_that_teach_nothing_do_not_keep_the_teacher_away(config, n
 
 
 def test_a_corrected_trace_is_learned_in_place_of_the_students_own(config):
-    holdings = Run.open(run(config).path).holdings
-    question = holdings.inputs[next(iter(holdings.solved))]
+    trace_set = Run.open(run(config).path).trace_set
+    question = trace_set.inputs[next(iter(trace_set.solved))]
     toy.write("o.jsonl", [{"question": question, "reasoning": "Properly.", "answer": toy.number_of(question)}])
     toy.Memory.trained_on.clear()
     assert autotune.audit(run(config, "prompts.owned=o.jsonl").path).failures == []
@@ -94,13 +95,13 @@ def test_the_budget_holds_and_can_be_raised(config):
 
 
 def test_interrupted_retries_keep_their_shards(config, monkeypatch):
-    monkeypatch.setattr("autotune.tasks.job.WORTH_KEEPING", 0.0)
+    monkeypatch.setattr("autotune.steps.shards.WORTH_KEEPING", 0.0)
 
     class Interrupter(Watcher):
         seen = set()
 
         def began(self, run, step):
-            self.round = len(run.history.rounds) if step == "sample" else None
+            self.round = len(run.history.rounds) if step == "retry" else None
 
         def advanced(self, done, total):
             if self.round and self.round not in self.seen:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import httpx
 import psutil
 import pytest
 import toy
-from helpers import COMMAND, automaton, cli, cli_json, free_port, n_steps, run, substance, wait_until
+from fake_openai import KEY
+from helpers import COMMAND, ROOT, automaton, cli, cli_json, free_port, n_steps, run, substance, wait_until
 
 import autotune
-from autotune.flows.prefect_server import embedded_server
-from autotune.storage.mirror import Mirror, receipt
+from autotune.services.mlflow_mirror import MlflowMirror, last_sync
+from autotune.services.prefect_server import embedded_server
 from autotune.storage.run import Run
 
 
@@ -54,7 +56,7 @@ def kill_and_see_no_orphan(process):
 
 
 def assert_mirrored(name):
-    mirror, result = Mirror(), autotune.load(name).result
+    mirror, result = MlflowMirror(), autotune.load(name).result
     [mirrored] = mirror.client.search_runs([mirror.client.get_experiment_by_name("autotune").experiment_id])
     assert (mirrored.info.status, mirrored.data.params["method"]) == ("FINISHED", result.method)
     assert mirrored.data.metrics["error_bound"] == result.error_bound
@@ -80,17 +82,17 @@ def test_embedded_a_killed_run_is_marked_crashed_and_resumes_exactly(home):
         assert sorted(states.values()) == ["COMPLETED", "CRASHED"]
         assert {task["state_type"] for task in tasks} == {"COMPLETED"}
         assert {"rank (phase 8, round 8)", "certify (look 0)"} <= {task["name"] for task in tasks}
-        assert any(receipt(Path(result["path"]))["url"] in artifact["data"] for artifact in rows(api, "artifacts"))
+        assert any(last_sync(Path(result["path"]))["url"] in artifact["data"] for artifact in rows(api, "artifacts"))
 
 
 def test_mlflow_keeps_one_run_and_one_point_a_phase_and_can_be_rebuilt():
-    mirror = Mirror()
+    mirror = MlflowMirror()
     for traces in (37, 9999):  # the first budget ends in the middle of a phase
         mirror.sync(Run.open(run(automaton(method="autotune", epsilon=0.2), f"budget.traces={traces}").path))
         assert_mirrored("run")
     mirror.client.log_metric(mirror.find(Run.open("run")).info.run_id, "n_cot", 1, step=0)
     assert autotune.audit("run").failures[0]["file"] == "MLflow"
-    Mirror().sync(Run.open("run"), rebuild=True)
+    MlflowMirror().sync(Run.open("run"), rebuild=True)
     assert autotune.audit("run").passed
 
 
@@ -116,7 +118,9 @@ def serve_and_grow(prompts, tmp_path, monkeypatch, restart):
         grow()
         with started(*command if restart else ["true"]):
             second = wait_until(lambda: finished(4000), 240)
-            wait_until(lambda: receipt(Path(second.path)).get("head") == Run.open("toy").journal.steps[-1].folder.name)
+            wait_until(
+                lambda: last_sync(Path(second.path)).get("head") == Run.open("toy").journal.steps[-1].folder.name
+            )
     bought = log.read_text().splitlines()
     assert second.certified and len(set(bought)) == len(bought) == second.n_cot > first.n_cot
     known = set(map(toy.number_of, bought[: first.n_cot]))
@@ -165,3 +169,46 @@ def test_real_servers_a_schedule_and_an_mlflow_outage(real_servers, prompts, tmp
     cli("schedule", "--remove", "toy")
     assert rows(os.environ["PREFECT_API_URL"], "deployments") == []
     assert not (home / "mlflow.db").exists() and not (home / "prefect").exists()
+
+
+def test_a_run_is_a_subflow_of_the_users_own_flow_and_prefect_sees_no_key(prompts, server):
+    config = toy.config(prompts, epsilon=0.2, teacher=server.settings(), budget={"usd": 1})
+    code = """
+import json, sys
+import autotune
+from prefect import flow, get_client
+
+@flow
+def nightly():
+    assert autotune.run(json.loads(sys.argv[1])).certified
+    with get_client(sync_client=True) as client:
+        runs, tasks = client.read_flow_runs(), client.read_task_runs()
+    print(json.dumps([[run.model_dump(mode="json") for run in found] for found in (runs, tasks)]))
+
+nightly()
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", code, json.dumps(config)], capture_output=True, text=True)
+    assert done.returncode == 0 and KEY not in done.stdout, done.stderr
+    runs, tasks = json.loads(done.stdout)
+    [ours] = [run for run in runs if run["name"] == "toy"]
+    assert ours["parent_task_run_id"] and ours["state_type"] == "COMPLETED" and ours["parameters"] == {"job": "<Job>"}
+    assert "query (phase 0, round 1)" in {task["name"] for task in tasks if task["flow_run_id"] == ours["id"]}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prefect.events.worker:EventsWorker.drain_all",
+        "prefect.logging.handlers:APILogWorker.drain_all",
+        "prefect.server.database:provide_database_interface",
+        "prefect.server.api.server:create_app",
+        "mlflow.store.tracking.sqlalchemy_store:SqlAlchemyStore",
+    ],
+)
+def test_each_undocumented_call_exists_and_is_made_in_one_place(name):
+    assert callable(pkgutil.resolve_name(name))
+    sources = [
+        path for folder in ("autotune", "flows", "tasks", "storage", "cli") for path in (ROOT / folder).rglob("*.py")
+    ]
+    users = [path.name for path in sources if f"from {name.partition(':')[0]} import" in path.read_text()]
+    assert users == ["private_api.py"]

@@ -12,8 +12,8 @@ from helpers import automaton, run
 
 import autotune
 from autotune.cli.report import write_report
+from autotune.commands.export import export_model, export_pyfunc, export_traces
 from autotune.errors import InputError
-from autotune.flows.export import export_model, export_pyfunc, export_traces
 from autotune.storage.run import Run
 
 HOSTILE = "<script>document.title = 'owned'</script><img src=x> {{ 7*7 }}"

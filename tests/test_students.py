@@ -24,7 +24,7 @@ from autotune.students.fast import private_api
 from autotune.students.huggingface import HuggingFaceStudent
 from autotune.students.network import Network
 from autotune.students.transformer import TransformerStudent, byte_tokenizer
-from autotune.types import Example, Lesson
+from autotune.types import Example, TrainingRun
 
 SHAPE = {
     "vocab_size": 50,
@@ -152,9 +152,9 @@ def test_a_template_that_opens_the_thought_is_not_given_two():
     assert codec.texts([codec.targets(["<think>a</think>b"])[0][:-1]]) == ["<think>a</think>b"]
 
 
-def train(student, folder, examples=EXAMPLES, start=None, **lesson):
+def train(student, folder, examples=EXAMPLES, start=None, **training_run):
     (folder / "model").mkdir(parents=True, exist_ok=True)
-    return student.train(Lesson(examples, start, 1, folder, **lesson), folder / "model")
+    return student.train(TrainingRun(examples, start, 1, folder, **training_run), folder / "model")
 
 
 @pytest.fixture
@@ -241,7 +241,7 @@ def test_adapters_take_turns_on_one_base_and_leave_no_mark(lora, tmp_path):
 
 
 def test_students_import_without_the_orchestration_libraries():
-    code = "import sys, autotune.students.huggingface, autotune.parts\n"
+    code = "import sys, autotune.students.huggingface, autotune.components\n"
     code += "print({'prefect', 'mlflow', 'polars'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "set()\n"
 

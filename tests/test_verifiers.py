@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotune
-from autotune.config import VerifierConfig
+from autotune.config.run import VerifierConfig
 from autotune.types import Prompt
 from autotune.verifiers import build_verifier, fitting_kind
 from autotune.verifiers.extract import extract

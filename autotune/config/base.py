@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
-from autotune.plugins import fingerprint
-from autotune.revisions import revision_of
+from autotune.config.revisions import revision_of
+from autotune.config.user_code import fingerprint
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:

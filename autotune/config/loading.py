@@ -113,7 +113,7 @@ def _explain(error: Any) -> str:
         case "union_tag_invalid":
             return f"[{key}] has no {tag} {context['tag']!r}: use {context['expected_tags']}."
         case "value_error":
-            return f"{key}{': ' * bool(key)}{context['error']}."
+            return f"{key}: {context['error']}." if key else f"{context['error']}."
         case "string_pattern_mismatch":
             return f"{key} has the wrong form: it must match {context['pattern']}."
     return f"{key} {error['msg'].removeprefix('Input ').removeprefix('String ')}, and is {error['input']!r}."

@@ -50,7 +50,7 @@ class _Problem(Section):
     """The share of prompts whose gold answer is wrong."""
 
 
-class Automaton(_Problem):
+class AutomatonConfig(_Problem):
     name: Literal["automaton"]
     states: Annotated[int, Field(ge=2, le=100)] = 16
     """States of the random transition table."""
@@ -64,7 +64,7 @@ class Automaton(_Problem):
     """The chance that the teacher moves to a random state at a step. Above 0 it is stochastic."""
 
 
-class Addition(_Problem):
+class AdditionConfig(_Problem):
     name: Literal["addition"]
 
 
@@ -104,7 +104,7 @@ class Workers(Section):
     """An existing Dask scheduler. Its workers must see the run folder at the same path."""
 
 
-ProblemConfig = Automaton | Addition
+ProblemConfig = AutomatonConfig | AdditionConfig
 
 
 class Config(Section):
@@ -167,7 +167,7 @@ class Config(Section):
             'the "builtin" reference serves a [problem] only: choose another kind': files
             and isinstance(self.reference, BuiltinReference),
             'the "table" student learns the automaton only: choose "huggingface" or "transformer"': table
-            and not isinstance(self.problem, Automaton),
+            and not isinstance(self.problem, AutomatonConfig),
             'the "table" student learns from reasoning, and "answer-only" has none: choose "transformer"': table
             and isinstance(self.source, GoldAnswers),
             "budget.traces bounds a teacher: with [reference], set budget.rollouts": self.reference

@@ -28,15 +28,23 @@ from autotune.config.base import (
 )
 
 if TYPE_CHECKING:
-    from autotune.parts import Parts
+    from autotune.components import Components
     from autotune.protocols import Generator
 
 FLOOR_TOLERANCE = 1e-6  # in logs: a trace of probability exactly 1/coverage must pass
 
 # Keys that say how replies are fetched, and so do not make another teacher.
 OPERATING_KEYS = {
-    *("api_key_env", "usd_per_mtok", "max_usd_per_call", "batch", "device", "timeout"),
-    *("concurrency", "requests_per_minute", "tokens_per_minute", "max_tokens_field"),
+    "api_key_env",
+    "usd_per_mtok",
+    "max_usd_per_call",
+    "batch",
+    "device",
+    "timeout",
+    "concurrency",
+    "requests_per_minute",
+    "tokens_per_minute",
+    "max_tokens_field",
 }
 MORE_TRIES_KEYS = {"attempts", "rollouts"}  # a change of one reopens every prompt that was given up on
 LIMIT_KEYS = {"max_tokens", "allow_hidden_reasoning"}  # and of one of these, the prompts that it had turned away
@@ -53,12 +61,12 @@ class SourceConfig(Section):
     needs_recorded_trace: ClassVar[bool] = False
 
     @abstractmethod
-    def build(self, parts: "Parts") -> "Generator": ...
+    def build(self, components: "Components") -> "Generator": ...
 
     @property
     def label(self) -> str:
         """Who writes the traces, in a few words."""
-        return str(getattr(self, "kind"))  # noqa: B009
+        return self.model_dump()["kind"]
 
     def writer(self, identity: str | None) -> str:
         """The label, with a hash of all that decides the replies. Another writer is another teacher."""
@@ -207,10 +215,10 @@ class OpenAI(Paid, Chat):
             raise ValueError(f"extra must not set {', '.join(sorted(owned))}: the cost of a request depends on it")
         return self
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.paid.server import Server
 
-        return Server(self, parts.config.budget, parts.default_template)
+        return Server(self, components.config.budget, components.default_template)
 
     @property
     def label(self) -> str:
@@ -244,10 +252,10 @@ class HuggingFace(Chat, NamesModel):
     device: Device = "auto"
     """`auto` is CUDA when present."""
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.huggingface import LocalModel
 
-        return LocalModel(self, parts.identities[self.role], parts.default_template)
+        return LocalModel(self, components.identities[self.role], components.default_template)
 
     @property
     def label(self) -> str:
@@ -267,10 +275,10 @@ class Function(Paid):
     concurrency: Count = 1
     """The most calls at once, each on a thread."""
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.paid.function import UserFunction
 
-        return UserFunction(self, parts.config.budget, parts.config.folder, parts.identities[self.role])
+        return UserFunction(self, components.config.budget, components.config.folder, components.identities[self.role])
 
     def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
         return code_identity(self.function, folder)
@@ -283,10 +291,10 @@ class Function(Paid):
 class GoldAnswers(SourceConfig):
     kind: Literal["answers"]
 
-    def build(self, parts: "Parts") -> "Generator":
-        from autotune.sources.local import GoldAnswers
+    def build(self, components: "Components") -> "Generator":
+        from autotune.sources.local import GoldAnswerWriter
 
-        return GoldAnswers()
+        return GoldAnswerWriter()
 
 
 # Sections
@@ -308,7 +316,7 @@ class RecordedTeacher(SourceConfig):
     trace: str | None = None
     """The column of traces. The usual names are found unaided."""
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.local import Recorded
 
         return Recorded()
@@ -320,10 +328,10 @@ class BuiltinTeacher(SourceConfig):
     kind: Literal["builtin"] = "builtin"
     slips: bool
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.local import ProblemTeacher
 
-        return ProblemTeacher(parts.problem, parts.config.seed)
+        return ProblemTeacher(components.problem, components.config.seed)
 
     def max_tries(self, n_prompts: int, delta: float) -> int:
         return 4 if self.slips else 1
@@ -348,10 +356,10 @@ class SelfReference(Reference):
 
     kind: Literal["self"]
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.local import OwnRollouts
 
-        return OwnRollouts(parts.models, parts.config.seed, parts.writer)
+        return OwnRollouts(components.models, components.config.seed, components.writer)
 
 
 class BuiltinReference(Reference):
@@ -363,10 +371,10 @@ class BuiltinReference(Reference):
     uncovered: Share = 0.0
     """The share of prompts on which the right trace has no probability at all."""
 
-    def build(self, parts: "Parts") -> "Generator":
+    def build(self, components: "Components") -> "Generator":
         from autotune.sources.local import ProblemReference
 
-        return ProblemReference(parts.problem, parts.config.seed, self.coverage, self.uncovered)
+        return ProblemReference(components.problem, components.config.seed, self.coverage, self.uncovered)
 
 
 AnyTeacher = OpenAITeacher | RecordedTeacher | HuggingFaceTeacher | FunctionTeacher | GoldAnswers

@@ -11,13 +11,13 @@ from pydantic import Field
 from autotune.config.base import Code, Count, Device, NamesModel, Section, Template
 
 if TYPE_CHECKING:
-    from autotune.parts import Parts
+    from autotune.components import Components
     from autotune.protocols import Student
 
 
 class StudentConfig(Section):
     @abstractmethod
-    def build(self, parts: "Parts") -> "Student": ...
+    def build(self, components: "Components") -> "Student": ...
 
     @property
     def runs_outside_code(self) -> bool:
@@ -28,12 +28,12 @@ class StudentConfig(Section):
 class TableConfig(StudentConfig):
     kind: Literal["table"]
 
-    def build(self, parts: "Parts") -> "Student":
+    def build(self, components: "Components") -> "Student":
         from autotune.problems import Automaton
         from autotune.students.table import TableStudent
 
-        assert isinstance(parts.problem, Automaton)
-        return TableStudent(parts.problem)
+        assert isinstance(components.problem, Automaton)
+        return TableStudent(components.problem)
 
 
 class NeuralConfig(StudentConfig):
@@ -52,10 +52,10 @@ class NeuralConfig(StudentConfig):
 class TransformerConfig(NeuralConfig):
     kind: Literal["transformer"]
 
-    def build(self, parts: "Parts") -> "Student":
+    def build(self, components: "Components") -> "Student":
         from autotune.students.transformer import TransformerStudent
 
-        return TransformerStudent(self, parts.config.seed)
+        return TransformerStudent(self, components.config.seed)
 
 
 class HuggingFaceConfig(NeuralConfig, NamesModel):
@@ -67,12 +67,12 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
 
-    def build(self, parts: "Parts") -> "Student":
+    def build(self, components: "Components") -> "Student":
         from autotune.students.huggingface import HuggingFaceStudent
 
         # A student that writes its own traces has to be asked for an answer that the verifier can read.
-        default = parts.default_template if parts.config.source.is_the_student else None
-        pinned = {"revision": parts.identities["student"], "template": self.template or default}
+        default = components.default_template if components.config.source.is_the_student else None
+        pinned = {"revision": components.identities["student"], "template": self.template or default}
         return HuggingFaceStudent(self.model_copy(update=pinned))
 
     @property
@@ -85,10 +85,10 @@ class PythonConfig(StudentConfig):
     class_: Code = Field(alias="class")
     """`module:Name` of your class; see docs/extending.md."""
 
-    def build(self, parts: "Parts") -> "Student":
+    def build(self, components: "Components") -> "Student":
         from autotune.students.python import PythonStudent
 
-        return PythonStudent(self.class_, parts.config.folder)
+        return PythonStudent(self.class_, components.config.folder)
 
     @property
     def runs_outside_code(self) -> bool:

@@ -4,8 +4,9 @@ import math
 from abc import ABC, abstractmethod
 
 from autotune.config import Config
-from autotune.history import History, Look, Plan, Stop, StopReason
-from autotune.rules import Greedy, Rule
+from autotune.method.history import History
+from autotune.method.records import Look, Plan, Stop, StopReason
+from autotune.method.voting import GreedyRule, Rule
 
 Move = Plan | Look | Stop
 
@@ -13,7 +14,7 @@ Move = Plan | Look | Stop
 class Curriculum(ABC):
     """Says which prompts to accept and how models combine. It keeps no state: the history is its state."""
 
-    rule: Rule = Greedy()
+    rule: Rule = GreedyRule()
     err_star: float | None = None
     can_tighten = False  # whether a run may go on with a smaller epsilon than it began with
 
@@ -22,7 +23,7 @@ class Curriculum(ABC):
 
     @abstractmethod
     def next(self, history: History) -> Move:
-        """Another round; or a look or a stop, which `autotune.certificate` makes."""
+        """Another round; or a look or a stop, which `autotune.method.certificate` makes."""
 
     @abstractmethod
     def pool_size(self) -> int:

@@ -1,20 +1,21 @@
 """AutoTune: Algorithms 1 and 2, which with a reference as the source are Algorithm 5, and Algorithm 3.
 
 Departures from the paper, each explained in docs/method.md: k is exact; the quota is found by
-doubling; a phase that accepts nothing seats the best earlier model; `carry_over` is optional.
+doubling; a phase that accepts nothing reuses the best earlier model; `carry_over` is optional.
 """
 
 import math
 from dataclasses import replace
 from itertools import groupby
 
-from autotune import certificate
-from autotune.bounds import lower_bound
 from autotune.config import Config
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
-from autotune.history import UNTRAINED, History, Plan, Round
-from autotune.rules import Sampled
+from autotune.method import certificate
+from autotune.method.bounds import lower_bound
+from autotune.method.history import History, Round
+from autotune.method.records import UNTRAINED, Plan
+from autotune.method.voting import SampledRule
 
 Phase = list[Round]
 MIN_ESS = 30  # below this, err_j is too noisy to grow a quota by
@@ -97,7 +98,7 @@ class AutoTune(Curriculum):
 
     def _begin(self, history: History, done: list[Phase]) -> Plan:
         j, size, carry = len(done), history.edition.n_pool, self.config.carry_over
-        seats = tuple(phase[-1].trained.model for phase in done)
+        voters = tuple(phase[-1].trained.model for phase in done)
         best = min(done, key=lambda phase: phase[-1].measured.model_error)[-1].trained.model if done else UNTRAINED
         start, end = size * j // self.k, size * (j + 1) // self.k
         return Plan(
@@ -106,13 +107,13 @@ class AutoTune(Curriculum):
             edition=history.edition.number,
             start=start,
             length=end - start,
-            judges=seats,
+            judges=voters,
             accept=self.weights.acceptance(self.k, j),
             skip_owned=False,
-            base=max(seats, default=UNTRAINED) if carry else UNTRAINED,
+            base=max(voters, default=UNTRAINED) if carry else UNTRAINED,
             since=None if carry else len(history.rounds),
             fallback=best,
-            seats=seats,
+            voters=voters,
         )
 
     def _extend(self, phase: Phase) -> Plan:
@@ -127,4 +128,4 @@ class AutoTuneStochastic(AutoTune):
 
     def __init__(self, config: Config, first_epsilon: float) -> None:
         super().__init__(config, first_epsilon)
-        self.rule = Sampled(first_epsilon)
+        self.rule = SampledRule(first_epsilon)

@@ -8,10 +8,11 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
-from autotune import certificate
-from autotune.bounds import standard_error
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
-from autotune.history import UNTRAINED, Configured, History, Plan, Round, StopReason
+from autotune.method import certificate
+from autotune.method.bounds import standard_error
+from autotune.method.history import History, Round
+from autotune.method.records import UNTRAINED, Configured, Plan, StopReason
 
 PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late learner
 BATCH_QUOTA = 128  # the least, with the Batch API
@@ -101,7 +102,7 @@ class Uniform(Curriculum):
             start=history.current[-1].queried.cursor % history.edition.n_pool if history.current else 0,
             base=model,
             fallback=model,
-            bar=certificate.max_passing_error(history),
+            max_passing_error=certificate.max_passing_error(history),
             min_wrong=64 if last and last.n_traces >= PLATEAU_FLOOR else 32,  # a plateau is a finer judgement
         )
 

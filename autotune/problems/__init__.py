@@ -9,4 +9,8 @@ __all__ = ["Addition", "Automaton", "Drawn", "Problem", "build_problem"]
 
 
 def build_problem(settings: config.ProblemConfig, seed: int) -> Problem:
-    return Automaton(settings, seed) if isinstance(settings, config.Automaton) else Addition(seed, settings.mislabelled)
+    return (
+        Automaton(settings, seed)
+        if isinstance(settings, config.AutomatonConfig)
+        else Addition(seed, settings.mislabelled)
+    )

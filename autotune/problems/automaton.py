@@ -50,7 +50,7 @@ class Numerals:
 
 
 class Automaton(Problem):
-    def __init__(self, settings: config.Automaton, seed: int) -> None:
+    def __init__(self, settings: config.AutomatonConfig, seed: int) -> None:
         super().__init__(seed, settings.mislabelled)
         self.slip, self.steps = settings.slip, np.arange(settings.length)
         self.states = Numerals(settings.states, settings.length)

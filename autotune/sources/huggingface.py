@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune import draws
 from autotune.config.sources import HuggingFace
-from autotune.protocols import Errand, Model
+from autotune.protocols import Model, RoundContext
 from autotune.sources.keys import store_key, usable_templates
 from autotune.sources.local import Stored, replies_of
 from autotune.types import Messages, Reply, Request, as_messages
@@ -25,7 +25,7 @@ class LocalModel(Stored):
         self._load()
         return []
 
-    def keys(self, request: Request, errand: Errand) -> list[str]:
+    def keys(self, request: Request, context: RoundContext) -> list[str]:
         return [self._key(request, template) for template in self.templates]
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:

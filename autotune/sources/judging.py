@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.config.sources import SourceConfig
 from autotune.errors import SourceError
-from autotune.sources.holdings import Outcome
+from autotune.sources.trace_set import Outcome
 from autotune.types import Reply, Request, Rollouts, Verdict
 from autotune.verifiers.grader import Grader, answers_of
 

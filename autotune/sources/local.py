@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune import draws
 from autotune.problems import Problem
-from autotune.protocols import Errand, Model
+from autotune.protocols import Model, RoundContext
 from autotune.sources.keys import store_key
 from autotune.types import Prompt, Reply, Request, Rollouts, Seeds, with_answer
 from autotune.verifiers.extract import stated
@@ -42,8 +42,8 @@ class Local(ABC):
     def worst_price(self, prompts: Sequence[Prompt]) -> None:
         return None
 
-    def generate(self, requests: Sequence[Request], errand: Errand) -> list[Reply]:
-        return self.write(requests, errand.model)
+    def generate(self, requests: Sequence[Request], context: RoundContext) -> list[Reply]:
+        return self.write(requests, context.model)
 
 
 class Stored(Local):
@@ -53,21 +53,21 @@ class Stored(Local):
     writer: str
 
     @abstractmethod
-    def keys(self, request: Request, errand: Errand) -> list[str]:
+    def keys(self, request: Request, context: RoundContext) -> list[str]:
         """In the trace store: the request's own, then those of requests whose replies would do as well."""
 
-    def generate(self, requests: Sequence[Request], errand: Errand) -> list[Reply]:
-        ledger, keys = errand.ledger, [self.keys(request, errand) for request in requests]
+    def generate(self, requests: Sequence[Request], context: RoundContext) -> list[Reply]:
+        ledger, keys = context.ledger, [self.keys(request, context) for request in requests]
         stored = ledger.find([key for own in keys for key in own], self.max_tokens)
         found = {i: stored[key] for i, own in enumerate(keys) for key in reversed(own) if key in stored}
         missing = [i for i in range(len(requests)) if i not in found]
         shards = [missing[i : i + self.shard_size] for i in range(0, len(missing), self.shard_size)]
-        for shard, replies in zip(shards, errand.spread([[requests[i] for i in s] for s in shards]), strict=True):
+        for shard, replies in zip(shards, context.map_shards([[requests[i] for i in s] for s in shards]), strict=True):
             with ledger.transaction():
                 for i, reply in zip(shard, replies, strict=True):
                     ledger.keep(keys[i][0], self.max_tokens, reply, requests[i].id, self.writer)
                     found[i] = reply
-            errand.progress(len(found), len(requests))
+            context.progress(len(found), len(requests))
         return [found[i] for i in range(len(requests))]
 
 
@@ -81,7 +81,7 @@ class Recorded(Local):
         return [Reply(completed(prompt.trace or "", prompt.answer)) for prompt, _ in requests]
 
 
-class GoldAnswers(Local):
+class GoldAnswerWriter(Local):
     """The paper's section 3.3: supervision by the final answer alone."""
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
@@ -118,8 +118,8 @@ class OwnRollouts(Stored):
     writer: str
     shard_size = 256
 
-    def keys(self, request: Request, errand: Errand) -> list[str]:
-        return [store_key("self", errand.ledger.run_id, errand.model, request.prompt.key, request.sample)]
+    def keys(self, request: Request, context: RoundContext) -> list[str]:
+        return [store_key("self", context.ledger.run_id, context.model, request.prompt.key, request.sample)]
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
         seeds = _seeds(self.seed, requests)[:, np.newaxis]

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.bounds import upper_bound
 from autotune.config.sources import SourceConfig
 from autotune.errors import SourceError
-from autotune.protocols import Errand, Generator, Verifier
-from autotune.sources.holdings import NOT_A_REPLY, NOT_A_TRY, Asked, Holdings, State, Trace
+from autotune.method.bounds import upper_bound
+from autotune.protocols import Generator, RoundContext, Verifier
 from autotune.sources.judging import Judged, judge
+from autotune.sources.trace_set import NOT_A_REPLY, NOT_A_TRY, Asked, State, Trace, TraceSet
 from autotune.types import Prompt, Reply, Request
 from autotune.verifiers.grader import Grader
 
@@ -39,17 +39,19 @@ class Source:
     writer: str
     delta: float
 
-    def fetch(self, selected: Sequence[Prompt], holdings: Holdings, allowance: int | None, errand: Errand) -> Delivery:
+    def fetch(
+        self, selected: Sequence[Prompt], trace_set: TraceSet, allowance: int | None, context: RoundContext
+    ) -> Delivery:
         """`allowance` is the most replies that the budget permits. What the run holds is not asked for again."""
-        wanted = [prompt for prompt in {p.key: p for p in selected}.values() if not holdings.is_settled(prompt.key)]
-        delivery, recent = Delivery(), holdings.recent.copy()
+        wanted = [prompt for prompt in {p.key: p for p in selected}.values() if not trace_set.is_settled(prompt.key)]
+        delivery, recent = Delivery(), trace_set.recent.copy()
         max_tries = self.settings.max_tries(max(1, len(selected)), self.delta)
-        begun = {key for key, _ in errand.ledger.received()}  # before an interruption
+        begun = {key for key, _ in context.ledger.received()}  # before an interruption
         n_begun = max((i + 1 for i, prompt in enumerate(wanted) if prompt.key in begun), default=0)
         while (start := len(delivery.asked)) < len(wanted) and not delivery.halt:
             chunk = wanted[start : max(n_begun, start + self._chunk_size(recent))]
-            tries = {prompt.key: holdings.tries.get(prompt.key, 0) for prompt in chunk}
-            asked = _Chunk(self, chunk, tries, max_tries, allowance, errand, delivery).serve()
+            tries = {prompt.key: trace_set.tries.get(prompt.key, 0) for prompt in chunk}
+            asked = _Chunk(self, chunk, tries, max_tries, allowance, context, delivery).serve()
             delivery.asked += asked
             recent.extend(prompt.state == "kept" for prompt in asked if prompt.is_judged)
             if not delivery.halt and upper_bound(sum(recent), len(recent), 0.05) < self.settings.least_yield:
@@ -71,7 +73,7 @@ class _Chunk:
     tries: dict[int, int]  # by key, as are the others
     max_tries: int
     allowance: int | None
-    errand: Errand
+    context: RoundContext
     delivery: Delivery
 
     def __post_init__(self) -> None:
@@ -110,7 +112,7 @@ class _Chunk:
         by_key = {prompt.key: prompt for prompt in self.prompts}
         inherited = [
             (Request(by_key[key], sample), reply, writer)
-            for (key, sample), replies in self.errand.ledger.received().items()
+            for (key, sample), replies in self.context.ledger.received().items()
             for writer, reply in replies.items()
             if key in by_key and writer != self.source.writer
         ]
@@ -126,7 +128,7 @@ class _Chunk:
             for sample in range(self.tries[prompt.key], min(self.max_tries, self.tries[prompt.key] + width))
         ]
         allowed = self._affordable(wave)
-        replies = self.source.generator.generate(allowed, self.errand) if allowed else []
+        replies = self.source.generator.generate(allowed, self.context) if allowed else []
         arrived = [(request, reply) for request, reply in zip(allowed, replies, strict=True) if reply]
         if len(arrived) < len(wave):
             self.delivery.halt = "budget"
@@ -152,7 +154,7 @@ class _Chunk:
                 judged = judge(arrived, self.grader, self.settings)
         if not (faulted := [one.request.prompt.key for one in judged if one.outcome == "error"]):
             return judged
-        ledger, verifier = self.errand.ledger, self.source.verifier
+        ledger, verifier = self.context.ledger, self.source.verifier
         known = ledger.note("unchecked") or []
         is_broken = len(faulted) > FEW_FAULTS and not any(one.outcome in ("kept", "wrong") for one in judged)
         if is_broken or not set(faulted) <= set(known):

@@ -15,7 +15,7 @@ from autotune.students.fast.lora import fuse_lora_layers
 from autotune.students.language_model import LanguageModel, load_pretrained
 from autotune.students.neural import NeuralStudent
 from autotune.students.training import Recipe
-from autotune.types import Lesson
+from autotune.types import TrainingRun
 
 
 class HuggingFaceStudent(NeuralStudent):
@@ -66,11 +66,11 @@ class HuggingFaceStudent(NeuralStudent):
             peft_model.merge_and_unload()
 
     @contextmanager
-    def trainable(self, lesson: Lesson, folder: Path) -> Iterator[None]:
+    def trainable(self, training_run: TrainingRun, folder: Path) -> Iterator[None]:
         self.load_weights(None)
-        torch.manual_seed(lesson.seed % 2**63)
-        if lesson.start:
-            peft_model = peft.PeftModel.from_pretrained(self.network.module, lesson.start, is_trainable=True)
+        torch.manual_seed(training_run.seed % 2**63)
+        if training_run.start:
+            peft_model = peft.PeftModel.from_pretrained(self.network.module, training_run.start, is_trainable=True)
         else:
             peft_model = self._with_new_adapter()
         if self.network.max_fast_length > 0:

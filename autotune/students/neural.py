@@ -15,7 +15,7 @@ from autotune.students.codec import Codec
 from autotune.students.language_model import LanguageModel
 from autotune.students.network import Network
 from autotune.students.training import EncodedExample, Recipe, Trainer
-from autotune.types import Learned, Lesson
+from autotune.types import TrainingResult, TrainingRun
 
 _LIMITS = "limits.json"
 _DEFAULT_CONTEXT_LENGTH = 2**17  # where neither the config nor the model gives one
@@ -44,8 +44,8 @@ class NeuralStudent(ABC):
         """Give the network a stored model's weights. For subclasses to define; users of a student call `load`."""
 
     @abstractmethod
-    def trainable(self, lesson: Lesson, folder: Path) -> AbstractContextManager[None]:
-        """Ready the network to train on from `lesson.start`, and save it in `folder` when the block succeeds."""
+    def trainable(self, training_run: TrainingRun, folder: Path) -> AbstractContextManager[None]:
+        """Ready the network to train on from `training_run.start`, and save it in `folder` when the block succeeds."""
 
     def unload(self) -> None:
         """Forget which model the network holds, and the copies of its weights. Call this before they change."""
@@ -61,27 +61,27 @@ class NeuralStudent(ABC):
             context_length=self.context_length,
         )
 
-    def train(self, lesson: Lesson, folder: Path) -> Learned:
-        examples = self._encode(lesson)
+    def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:
+        examples = self._encode(training_run)
         if not examples:
             raise AutoTuneError(
-                f"All {len(lesson.examples)} examples are longer than the student's context of "
+                f"All {len(training_run.examples)} examples are longer than the student's context of "
                 f"{self.context_length} tokens. Raise student.context_length or choose another model, "
                 "under a new run name: the traces are kept."
             )
         self.unload()
         module = self.network.module
-        with self.trainable(lesson, folder):
+        with self.trainable(training_run, folder):
             if self.settings.gradient_checkpointing:
                 _enable_gradient_checkpointing(module)
             try:
-                learned = Trainer(self.network, self.recipe).fit(examples, lesson)
+                learned = Trainer(self.network, self.recipe).fit(examples, training_run)
             finally:
                 module.eval()
                 module.zero_grad()
         longest = max(len(target) for example in examples for target in example.targets)
         (folder / _LIMITS).write_text(json.dumps({"max_new_tokens": longest * 3 // 2 + 16}))
-        return replace(learned, n_too_long=len(lesson.examples) - len(examples))
+        return replace(learned, n_too_long=len(training_run.examples) - len(examples))
 
     def save_merged(self, folder: Path | None, destination: Path) -> None:
         """A folder that plain transformers loads, and that decodes as this student does."""
@@ -107,12 +107,14 @@ class NeuralStudent(ABC):
             self._is_loaded = True
         return self.network
 
-    def _encode(self, lesson: Lesson) -> list[EncodedExample]:
+    def _encode(self, training_run: TrainingRun) -> list[EncodedExample]:
         """Targets that do not fit in the context are left out, and so is an example with none that fits."""
-        prompts = self.codec.prompts([example.input for example in lesson.examples])
-        all_targets = iter(self.codec.targets([target for example in lesson.examples for target in example.targets]))
+        prompts = self.codec.prompts([example.input for example in training_run.examples])
+        all_targets = iter(
+            self.codec.targets([target for example in training_run.examples for target in example.targets])
+        )
         encoded = []
-        for prompt, example in zip(prompts, lesson.examples, strict=True):
+        for prompt, example in zip(prompts, training_run.examples, strict=True):
             targets = islice(all_targets, len(example.targets))
             fitting = [target for target in targets if len(prompt) + len(target) <= self.context_length]
             if fitting:

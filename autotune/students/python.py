@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from autotune.config.user_code import load_object
 from autotune.errors import AutoTuneError, InputError
-from autotune.plugins import load_object
-from autotune.types import Floats, Input, Learned, Lesson, Rollouts, Seeds
+from autotune.types import Floats, Input, Rollouts, Seeds, TrainingResult, TrainingRun
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class PythonStudent:
     def load(self, folder: Path | None) -> PythonModel:
         return PythonModel(partial(self._cached_instance, folder))
 
-    def train(self, lesson: Lesson, folder: Path) -> Learned:
-        instance = self._new_instance(lesson.start)
-        instance.train(list(lesson.examples), lesson.seed % 2**32)
+    def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:
+        instance = self._new_instance(training_run.start)
+        instance.train(list(training_run.examples), training_run.seed % 2**32)
         instance.save(folder)
-        return Learned()
+        return TrainingResult()
 
     def _new_instance(self, folder: Path | None) -> Any:
         instance = self.cls()

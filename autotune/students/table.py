@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from autotune import draws
 from autotune.errors import AutoTuneError
 from autotune.problems import Automaton
-from autotune.types import Floats, Input, Ints, Learned, Lesson, Rollouts, Seeds
+from autotune.types import Floats, Input, Ints, Rollouts, Seeds, TrainingResult, TrainingRun
 
 _COUNTS = "model.safetensors"
 _BATCH_SIZE = 4096  # prompts whose arrays fit in the processor's cache
@@ -91,14 +91,14 @@ class TableStudent:
     def load(self, folder: Path | None) -> Table:
         return self._tables(folder)
 
-    def train(self, lesson: Lesson, folder: Path) -> Learned:
-        """Counts every example afresh, so `lesson.start` does not matter. A prompt's targets share its weight."""
-        rows = [(e.input, target, e.weight / len(e.targets)) for e in lesson.examples for target in e.targets]
+    def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:
+        """Counts every example afresh, so `training_run.start` does not matter. A prompt's targets share its weight."""
+        rows = [(e.input, target, e.weight / len(e.targets)) for e in training_run.examples for target in e.targets]
         inputs, traces, weights = zip(*rows, strict=True)
         cells = np.ravel_multi_index(_transitions(self.problem, inputs, traces), self._shape)
         counts = np.bincount(cells.ravel(), weights=np.repeat(weights, cells.shape[1]), minlength=np.prod(self._shape))
         save_file({"counts": counts.reshape(self._shape)}, folder / _COUNTS)
-        return Learned()
+        return TrainingResult()
 
     def _read(self, folder: Path | None) -> Table:
         return Table(self.problem, load_file(folder / _COUNTS)["counts"] if folder else np.zeros(self._shape))

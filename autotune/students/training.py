@@ -14,7 +14,7 @@ from autotune.errors import AutoTuneError
 from autotune.students.checkpoint import load_checkpoint, save_checkpoint
 from autotune.students.network import Network
 from autotune.students.tokens import Tokens, batches_by_tokens
-from autotune.types import Ints, Learned, Lesson
+from autotune.types import Ints, TrainingResult, TrainingRun
 
 CHECKPOINT_SECONDS = 30.0
 MAX_REPLAY_RATIO = 4  # earlier examples for each showing of a fresh one
@@ -61,7 +61,7 @@ def plan_batches(examples: Sequence[EncodedExample], recipe: Recipe, seed: int) 
         _shuffled_epochs(earlier, n_replayed, rng),
         _shuffled_epochs(np.arange(len(examples)), n_filler, rng),
     ]
-    # Spread each stream evenly over the lesson, so that an example's showings lie far apart.
+    # Spread each stream evenly over the training run, so that an example's showings lie far apart.
     times = np.concatenate([np.linspace(0, 1, len(stream), endpoint=False) for stream in streams])
     order = np.concatenate(streams)[np.argsort(times, kind="stable")].tolist()
     return [order[i : i + recipe.batch_size] for i in range(0, len(order), recipe.batch_size)]
@@ -71,7 +71,7 @@ def _n_replayed(n_fresh: int, n_earlier: int, epochs: int) -> int:
     """How many showings of earlier examples go with `n_fresh` showings of fresh ones."""
     if n_fresh == 0:
         return n_earlier
-    # Failures are a skewed sample, and a lesson that is half failures unlearns as much as it teaches.
+    # Failures are a skewed sample, and a training run that is half failures unlearns as much as it teaches.
     wanted = max(n_fresh, min(n_earlier, MAX_REPLAY_RATIO * n_fresh))
     return min(wanted, epochs * n_earlier)
 
@@ -86,13 +86,13 @@ def _shuffled_epochs(indices: Ints, count: int, rng: np.random.Generator) -> Int
 
 def _lr_schedule(step: int, n_steps: int) -> float:
     """The share of the peak rate: a linear warm-up, then a linear decay."""
-    # Adam starts each lesson afresh, and its first steps are full-sized whatever the gradient.
+    # Adam starts each training run afresh, and its first steps are full-sized whatever the gradient.
     warm_up = max(4, n_steps // 20)
     return min((step + 1) / warm_up, (n_steps - step) / max(1, n_steps - warm_up + 1))
 
 
 class Trainer:
-    """Trains those of the network's parameters that require gradients, for one lesson."""
+    """Trains those of the network's parameters that require gradients, for one training run."""
 
     def __init__(self, network: Network, recipe: Recipe) -> None:
         self.network = network
@@ -102,9 +102,9 @@ class Trainer:
         self.micro_batch_tokens = network.micro_batch_tokens  # halved whenever memory runs out
         self.losses: list[float] = []  # nats a trace, for each step taken
 
-    def fit(self, examples: Sequence[EncodedExample], lesson: Lesson) -> Learned:
-        batches = plan_batches(examples, self.recipe, lesson.seed)
-        checkpoint = lesson.scratch / "checkpoint.bin"
+    def fit(self, examples: Sequence[EncodedExample], training_run: TrainingRun) -> TrainingResult:
+        batches = plan_batches(examples, self.recipe, training_run.seed)
+        checkpoint = training_run.scratch / "checkpoint.bin"
         state = load_checkpoint(checkpoint)
         if state is not None:
             self._load_state(state)
@@ -112,7 +112,7 @@ class Trainer:
         # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
         damping = math.sqrt(min(1, self.recipe.full_rate_examples / len(examples)))
         peak_lr = self.recipe.learning_rate * damping
-        if lesson.start:
+        if training_run.start:
             peak_lr *= self.recipe.warm_start_lr_factor
         [param_group] = self.optimizer.param_groups
         param_group["weight_decay"] = self.recipe.weight_decay * damping
@@ -120,21 +120,21 @@ class Trainer:
         saved_at = time.monotonic()
         for step in range(len(self.losses), len(batches)):
             param_group["lr"] = peak_lr * _lr_schedule(step, len(batches))
-            torch.manual_seed((lesson.seed + step) % 2**63)  # for each step, so that a resumed run draws the same
+            torch.manual_seed((training_run.seed + step) % 2**63)  # for each step, so that a resumed run draws the same
             self._step([examples[i] for i in batches[step]])
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 save_checkpoint(checkpoint, self._state())
                 saved_at = time.monotonic()
-            lesson.progress(step + 1, len(batches))
+            training_run.progress(step + 1, len(batches))
         return self._summary(len(batches))
 
-    def _summary(self, n_steps: int) -> Learned:
+    def _summary(self, n_steps: int) -> TrainingResult:
         last_fifth = self.losses[-max(1, n_steps // 5) :]
         loss = float(np.mean(last_fifth))
         note = ""
         if self.micro_batch_tokens < self.network.micro_batch_tokens:
             note = f"batches were cut to {self.micro_batch_tokens} tokens to fit in memory"
-        return Learned(loss=loss, steps=n_steps, fitted=loss <= self.recipe.fitted_loss, note=note)
+        return TrainingResult(loss=loss, steps=n_steps, fitted=loss <= self.recipe.fitted_loss, note=note)
 
     def _step(self, batch: list[EncodedExample]) -> None:
         loss = self._backward_within_memory(sorted(batch))  # sorted, like prompts share their prefixes

@@ -14,7 +14,7 @@ from autotune.students.codec import Codec
 from autotune.students.network import pick_device
 from autotune.students.neural import NeuralStudent
 from autotune.students.training import Recipe
-from autotune.types import Lesson, with_answer
+from autotune.types import TrainingRun, with_answer
 
 _WEIGHTS = "model.safetensors"
 
@@ -69,7 +69,7 @@ class TransformerStudent(NeuralStudent):
         self.network.module.load_state_dict(weights)
 
     @contextmanager
-    def trainable(self, lesson: Lesson, folder: Path) -> Iterator[None]:
-        self.load_weights(lesson.start)
+    def trainable(self, training_run: TrainingRun, folder: Path) -> Iterator[None]:
+        self.load_weights(training_run.start)
         yield
         save_file(self.network.module.state_dict(), folder / _WEIGHTS)

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from autotune.config.user_code import load_object
 from autotune.errors import InputError
-from autotune.plugins import load_object
 from autotune.types import Verdict
 
 

@@ -10,9 +10,9 @@ import openai
 import tenacity
 
 from autotune.sources.paid import throttle
+from autotune.sources.paid.chat_api import ChatApi
 from autotune.sources.paid.purchase import Purchase
 from autotune.sources.paid.seller import Fault, Order, Receipt
-from autotune.sources.paid.wire import Wire
 
 MOST_REQUESTS, MOST_BYTES = 50_000, 190 << 20  # in one batch
 TRIAL_SIZE = 32  # of the first batch with these settings, which shows whether the reservations hold
@@ -37,8 +37,8 @@ _patiently = tenacity.retry(
 
 
 class Batches:
-    def __init__(self, purchase: Purchase, wire: Wire, client: openai.OpenAI) -> None:
-        self.purchase, self.wire, self.client, self.ledger = purchase, wire, client, purchase.ledger
+    def __init__(self, purchase: Purchase, api: ChatApi, client: openai.OpenAI) -> None:
+        self.purchase, self.api, self.client, self.ledger = purchase, api, client, purchase.ledger
         self.max_size = MOST_REQUESTS
         self.last_fault = ""
 
@@ -59,13 +59,13 @@ class Batches:
         try:
             self._finish(state)
         except openai.APIStatusError as error:
-            cause = self.wire.fault(error.status_code, error.response.text).cause
+            cause = self.api.fault(error.status_code, error.response.text).cause
             if "batch" in state or state.get("in_doubt"):
                 self.purchase.halt(f"The batch cannot be collected. Run again to go on. {cause}")
             else:
                 self._refused(state, cause)
         except openai.APIConnectionError:
-            self.purchase.halt(f"{self.wire.url} cannot be reached. Run again to collect its batch.")
+            self.purchase.halt(f"{self.api.url} cannot be reached. Run again to collect its batch.")
 
     def _finish(self, state: State) -> None:
         batch_id, batch = self._submit(state), None
@@ -79,7 +79,7 @@ class Batches:
             self._lost(state, batch)
             return
         if batch.status == "failed":
-            self._refused(state, self.wire.clean(str(batch.errors))[:400])
+            self._refused(state, self.api.clean(str(batch.errors))[:400])
             return
         lines = [json.loads(line) for text in texts for line in text.split("\n") if line.strip()]
         responses = {line["custom_id"]: line.get("response") or {} for line in lines}
@@ -97,8 +97,8 @@ class Batches:
         if not response:  # an expired or cancelled batch never ran it
             return Fault("passing", "The batch's results lack it.", may_be_billed=response is None and all_ran)
         if response["status_code"] == 200:
-            return self.wire.read(order, response["body"])
-        return self.wire.fault(response["status_code"], json.dumps(response["body"]))
+            return self.api.read(order, response["body"])
+        return self.api.fault(response["status_code"], json.dumps(response["body"]))
 
     def _refused(self, state: State, cause: str) -> None:
         """Nothing ran. A batch that is over the account's limit on enqueued tokens is sent again in halves."""
@@ -114,13 +114,13 @@ class Batches:
     def _lost(self, state: State, batch: Any) -> None:
         """It was billed, and its output has been deleted. Its requests stay missing, to be sent again."""
         usage, orders = getattr(batch, "usage", None), _orders(state)
-        usd = self.wire.settings.price(usage.input_tokens, usage.output_tokens) / len(orders) if usage else None
+        usd = self.api.settings.price(usage.input_tokens, usage.output_tokens) / len(orders) if usage else None
         with self.ledger.transaction():
             for charge, _ in orders:
                 self.ledger.settle(charge, usd)
         self._close(state)
-        self.last_fault = f"{self.wire.url} no longer has the output of {state['batch']}."
-        self.purchase.errand.warn(f"{self.last_fault} Its {len(orders):,} requests stay charged, and are sent again.")
+        self.last_fault = f"{self.api.url} no longer has the output of {state['batch']}."
+        self.purchase.context.warn(f"{self.last_fault} Its {len(orders):,} requests stay charged, and are sent again.")
 
     def _reserve(self) -> State | None:
         purchase, reserved, n_bytes = self.purchase, list[list[Any]](), 0
@@ -135,7 +135,7 @@ class Batches:
             self.ledger.unclaim(min(order.keys))
         if not reserved:
             return None
-        settings = self.wire.settings.model_dump(mode="json")  # the teacher may have been replaced when it comes back
+        settings = self.api.settings.model_dump(mode="json")  # the teacher may have been replaced when it comes back
         state: State = {}
         self._remember(state, orders=reserved, settings=settings)
         return state
@@ -194,7 +194,7 @@ class Batches:
             if batch.status in _ENDED:
                 return batch
             if batch.request_counts:
-                self.purchase.errand.progress(batch.request_counts.completed, batch.request_counts.total)
+                self.purchase.context.progress(batch.request_counts.completed, batch.request_counts.total)
             time.sleep(min(60.0, 0.2 * 1.5 ** min(polls, 20)))
 
 

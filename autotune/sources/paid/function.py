@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.config.run import Budget
 from autotune.config.sources import Function
-from autotune.plugins import load_object
+from autotune.config.user_code import load_object
 from autotune.sources.keys import store_key
 from autotune.sources.paid.generator import PaidGenerator
 from autotune.sources.paid.seller import Fault, Order, Receipt, Send

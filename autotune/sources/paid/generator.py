@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from autotune.config.run import Budget
 from autotune.config.sources import OpenAI, OpenAIReference, OpenAITeacher, Paid, SourceConfig
 from autotune.errors import HiddenReasoningError
-from autotune.protocols import Errand
+from autotune.protocols import RoundContext
 from autotune.sources.paid.live import Sender
 from autotune.sources.paid.purchase import Purchase
 from autotune.sources.paid.seller import Seller
@@ -28,8 +28,8 @@ class PaidGenerator(Seller):
     def worst_price(self, prompts: Sequence[Prompt]) -> float | None:
         return sum(self.order(Request(prompt, 0)).max_usd for prompt in prompts) / len(prompts) or None
 
-    def generate(self, requests: Sequence[Request], errand: Errand) -> list[Reply | None]:
-        purchase = Purchase(self, [self.order(request) for request in requests], errand, self.seen)
+    def generate(self, requests: Sequence[Request], context: RoundContext) -> list[Reply | None]:
+        purchase = Purchase(self, [self.order(request) for request in requests], context, self.seen)
         if purchase.missing and not purchase.halted:
             self.buy(purchase)
         return purchase.close()
@@ -38,9 +38,9 @@ class PaidGenerator(Seller):
         Sender(purchase, self.throttle).run()
 
 
-def collect_batch(source: SourceConfig, budget: Budget, errand: Errand) -> None:
+def collect_batch(source: SourceConfig, budget: Budget, context: RoundContext) -> None:
     """A batch that an earlier process left out is paid for, whatever the config says now."""
-    if not (state := errand.ledger.note("batch")):
+    if not (state := context.ledger.note("batch")):
         return
     from autotune.sources.paid.batch import Batches
     from autotune.sources.paid.server import Server  # the openai client is slow to import
@@ -49,7 +49,7 @@ def collect_batch(source: SourceConfig, budget: Budget, errand: Errand) -> None:
     if isinstance(source, OpenAI) and source.writer(None) == settings.writer(None):
         settings = source  # with today's key and prices
     server = Server(settings, budget, default_template="{prompt}")
-    purchase = Purchase(server, [], errand, Counter())
-    Batches(purchase, server.wire, server.client).collect(state)
+    purchase = Purchase(server, [], context, Counter())
+    Batches(purchase, server.api, server.client).collect(state)
     if purchase.halted and not isinstance(purchase.halted, HiddenReasoningError):
         raise purchase.halted

@@ -36,15 +36,15 @@ class Sender:
         task = loop.create_task(self._main())
         task.add_done_callback(lambda _: done.set())
         thread = threading.Thread(target=lambda: loop.run_until_complete(asyncio.wait([task])), daemon=True)
-        errand = self.purchase.errand
+        context = self.purchase.context
         try:
             thread.start()
             while not done.wait(0.2):
-                errand.progress(len(self.purchase.replies), len(self.purchase.orders))
+                context.progress(len(self.purchase.replies), len(self.purchase.orders))
         except BaseException:
             loop.call_soon_threadsafe(self._closed.set)
             if not done.wait(0.2):
-                errand.warn(f"Waiting up to {GRACE:.0f} s for the replies in flight. Interrupt again to abandon them.")
+                context.warn(f"Waiting up to {GRACE:.0f} s for the replies in flight. Interrupt again to abandon them.")
                 done.wait(GRACE)
             raise
         finally:

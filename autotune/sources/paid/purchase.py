@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from autotune.errors import HiddenReasoningError, SourceError
-from autotune.protocols import Errand
+from autotune.protocols import RoundContext
 from autotune.sources.judging import hides_reasoning
 from autotune.sources.paid.seller import Fault, Order, Receipt, Seller
 from autotune.types import Reply
@@ -16,8 +16,8 @@ MOST_BARE_ANSWERS = 3
 class Purchase:
     """`seen` counts the seller's replies in all waves so far, by whether their reasoning was hidden."""
 
-    def __init__(self, seller: Seller, orders: Sequence[Order], errand: Errand, seen: Counter[bool]) -> None:
-        self.seller, self.errand, self.ledger, self.seen = seller, errand, errand.ledger, seen
+    def __init__(self, seller: Seller, orders: Sequence[Order], context: RoundContext, seen: Counter[bool]) -> None:
+        self.seller, self.context, self.ledger, self.seen = seller, context, context.ledger, seen
         self.orders = orders
         self.replies: dict[str, Reply] = {}
         self.refused: dict[str, tuple[Order, Fault]] = {}  # and not yet known to be the prompt's doing

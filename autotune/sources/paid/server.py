@@ -17,10 +17,10 @@ from autotune.config.sources import OpenAI
 from autotune.errors import InputError
 from autotune.sources.keys import store_key
 from autotune.sources.paid.batch import Batches
+from autotune.sources.paid.chat_api import ChatApi
 from autotune.sources.paid.generator import PaidGenerator
 from autotune.sources.paid.purchase import Purchase
 from autotune.sources.paid.seller import Fault, Order, Receipt, Send
-from autotune.sources.paid.wire import Wire
 from autotune.types import Request
 
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
@@ -33,14 +33,14 @@ class Server(PaidGenerator):
 
     def __init__(self, settings: OpenAI, budget: Budget, default_template: str) -> None:
         super().__init__(settings, budget)
-        self.wire = wire = Wire(settings, default_template)
-        self.name, self.writer = wire.url, settings.writer(None)
-        self.request_terms = store_key("requests", wire.url, wire.fields, wire.limit_name, settings.max_tokens)
-        self.price_terms = store_key("prices", wire.url, settings.model, settings.price(1, 0), settings.price(0, 1))
+        self.api = api = ChatApi(settings, default_template)
+        self.name, self.writer = api.url, settings.writer(None)
+        self.request_terms = store_key("requests", api.url, api.fields, api.limit_name, settings.max_tokens)
+        self.price_terms = store_key("prices", api.url, settings.model, settings.price(1, 0), settings.price(0, 1))
         self._refuse_unbounded_spending()
 
     def _refuse_unbounded_spending(self) -> None:
-        settings, is_local = self.settings, _is_loopback(self.wire.host)
+        settings, is_local = self.settings, _is_loopback(self.api.host)
         if self.budget.usd is not None and settings.lacks_prices:
             prices = "usd_per_mtok = { input = ..., output = ... }"
             raise InputError(f"budget.usd needs prices. Add {prices} under [{settings.role}].")
@@ -49,7 +49,7 @@ class Server(PaidGenerator):
         if not self.has_budget:
             advice = f"{self.budget_advice}; or, if it is free, set both its prices to 0"
             raise InputError(f"{settings.base_url} is taken to be a paid server, {advice}.")
-        if not is_local and not self.wire.api_key:
+        if not is_local and not self.api.api_key:
             raise InputError(f"${settings.api_key_env} is not set. Put the key for {settings.base_url} in it.")
 
     @property
@@ -58,7 +58,7 @@ class Server(PaidGenerator):
 
     @cached_property
     def client(self) -> openai.OpenAI:
-        return openai.OpenAI(api_key=self.wire.api_key or "none", base_url=self.name, max_retries=0, timeout=120)
+        return openai.OpenAI(api_key=self.api.api_key or "none", base_url=self.name, max_retries=0, timeout=120)
 
     def probe(self, strict: bool = False) -> list[str]:
         name, listed = self.settings.model, self._models()
@@ -66,7 +66,7 @@ class Server(PaidGenerator):
         if strict and listed and not any(wanted in other.casefold() or other.casefold() in wanted for other in listed):
             raise InputError(f"{self.name} does not list the model {name!r}. It has: {', '.join([*listed][:20])}.")
         entry = listed.get(name, {})
-        if isinstance(context := entry.get("max_model_len"), int) and (cause := self.wire.leaves_no_room(context)):
+        if isinstance(context := entry.get("max_model_len"), int) and (cause := self.api.leaves_no_room(context)):
             raise InputError(cause)
         with suppress(ValueError):
             last_day = date.fromisoformat(str(entry.get("shutdown_date"))[:10])
@@ -82,17 +82,17 @@ class Server(PaidGenerator):
             listing = self.client.get("/models", cast_to=object, options={"timeout": 15})
         except openai.APIStatusError as error:
             if error.status_code == 401:
-                raise InputError(self.wire.fault(401, error.response.text).cause) from None
+                raise InputError(self.api.fault(401, error.response.text).cause) from None
             return {}
         except openai.APIConnectionError:
             raise InputError(f"Cannot reach {self.name}. Start the server, or correct base_url.") from None
         entries = listing.get("data") if isinstance(listing, dict) else listing
         named = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
         # llama.cpp takes any name.
-        return {self.wire.clean(str(entry.get("id"))): entry for entry in named if entry.get("owned_by") != "llamacpp"}
+        return {self.api.clean(str(entry.get("id"))): entry for entry in named if entry.get("owned_by") != "llamacpp"}
 
     def order(self, request: Request) -> Order:
-        return self.wire.order(request)
+        return self.api.order(request)
 
     def seconds_between(self, order: Order) -> float:
         tokens = order.max_input_tokens / 3 + order.max_tokens  # servers count max_tokens against their limit
@@ -101,7 +101,7 @@ class Server(PaidGenerator):
 
     def buy(self, purchase: Purchase) -> None:
         if self.settings.batch:
-            Batches(purchase, self.wire, self.client).buy()
+            Batches(purchase, self.api, self.client).buy()
         else:
             super().buy(purchase)
 
@@ -127,8 +127,8 @@ class Server(PaidGenerator):
             cause = f"The connection timed out or was dropped ({type(error).__name__})."
             return Fault("passing", cause, may_be_billed=True)
         if response.is_success:
-            return self.wire.read(order, response.text)
-        return self.wire.fault(response.status_code, response.text, response.headers)
+            return self.api.read(order, response.text)
+        return self.api.fault(response.status_code, response.text, response.headers)
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,0 +1,216 @@
+"""A run's model and traces, in forms that other tools read."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from autotune.commands.load import Tuned
+from autotune.config import students
+from autotune.config.user_code import load_object
+from autotune.errors import InputError
+from autotune.files import atomic
+from autotune.method.records import Plan
+from autotune.results.notes import all_traces
+from autotune.services.mlflow_mirror import MlflowMirror
+from autotune.sources.judging import judge
+from autotune.steps.inputs import to_query, usable_keys
+from autotune.storage.journal import write_table
+from autotune.storage.run import Run
+from autotune.storage.spending import unfinished_log
+from autotune.types import Input, Request, as_messages
+from autotune.verifiers.extract import extract
+from autotune.verifiers.grader import Grader
+
+_CARD = """\
+---
+{front}tags: [autotune]
+---
+
+# {name}
+
+Trained by AutoTune with the `{method}` method, on {n_cot:,} teacher traces and {n_reference:,} reference rollouts.
+
+## Certificate
+
+Its error is at most **{bound:.2%}**, {verdict} the target of {epsilon:.2%}. It failed {n_wrong:,} of {n_holdout:,}
+held-out prompts, and this is the one-sided Clopper-Pearson bound at level {level:.3g} (delta = {delta} over all looks).
+
+The bound speaks of greedy decoding, judged by the `{verifier}` verifier, on {population}, and of nothing else.
+The prompts have the digest `{digest}`, and the run's record ends with the digest `{head}`.
+
+## Use
+
+Give each prompt as the user's turn of a chat{template}, and decode greedily. The last answer stated is the model's.
+"""
+
+
+def export_traces(run: Run, path: Path) -> int:
+    """The bought and owned traces, as the conversations that TRL trains on and `owned` reads back."""
+    trace_set = run.trace_set
+    found = [
+        (trace_set.inputs[key], trace, trace_set.writers.get(key, "owned"))
+        for key in usable_keys(run)
+        if key in trace_set.bought or key in trace_set.owned  # the student's own may be lucky, and cost nothing
+        for trace in trace_set.traces_of(key)
+    ]
+    rows = [
+        {
+            "messages": [*as_messages(prompt), {"role": "assistant", "content": trace}],
+            "answer": extract(trace),
+            "writer": writer,
+        }
+        for prompt, trace, writer in [*found, *_unrecorded_traces(run)]
+    ]
+    return _write_rows(rows, path)
+
+
+def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
+    """Those that a query which is still going on, or was interrupted, has bought so far."""
+    plan = run.history.open_round.get(Plan)
+    if not (isinstance(plan, Plan) and run.history.is_querying):
+        return []
+    prompts = {prompt.key: prompt for prompt in to_query(run, plan).prompts}
+    received = [
+        (Request(prompts[key], sample), reply, writer)
+        for (key, sample), replies in unfinished_log(run).received.items()
+        for writer, reply in replies.items()
+    ]
+    judged = judge(
+        [(request, reply) for request, reply, _ in received], Grader(run.components.verifier), run.config.source
+    )
+    return [
+        (request.prompt.input, reply.text, writer)
+        for (request, reply, writer), one in zip(received, judged, strict=True)
+        if one.outcome == "kept"
+    ]
+
+
+def export_uncovered(run: Run, path: Path) -> int:
+    """The prompts that got no verified trace. A teacher that answers otherwise than gold hints at a wrong label."""
+    keys = pl.Series(list(run.trace_set.uncovered), dtype=pl.UInt64).implode()
+    last = all_traces(run).filter(pl.col("key").is_in(keys)).unique("key", keep="last", maintain_order=True).collect()
+    golds = (
+        {}
+        if run.config.problem
+        else dict(
+            run.editions[-1].scan("pool").filter(pl.col("id").is_in(keys)).select("id", "answer").collect().iter_rows()
+        )
+    )
+    rows = [
+        {
+            "prompt": row["prompt"],
+            "answer": golds.get(row["key"]),
+            "outcome": row["outcome"],
+            "stated": row["answer"],
+            "response": row["text"],
+        }
+        for row in last.iter_rows(named=True)
+    ]
+    return _write_rows(rows, path)
+
+
+def _write_rows(rows: list[dict[str, Any]], path: Path) -> int:
+    if path.suffix not in (".jsonl", ".parquet"):
+        raise InputError(f"{path} must end in .jsonl or .parquet.")
+    with atomic(path) as temporary:
+        if path.suffix == ".parquet":
+            write_table(pl.DataFrame(rows, infer_schema_length=None), temporary)
+        else:
+            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return len(rows)
+
+
+def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:
+    """A PEFT adapter, or with `merged` a folder for plain transformers. A from-scratch student is always the latter."""
+    run, predictor = tuned.run, tuned.predictor
+    instead = "Export it with --pyfunc DIR: an MLflow model that answers as `predict` does."
+    if not isinstance(run.config.student, students.NeuralConfig):
+        raise InputError(f"A {run.config.student.kind} student is not a Hugging Face model. {instead}")
+    if len(predictor.folders) > 1 or run.config.method == "autotune-stochastic":
+        raise InputError(f"This run's model is a vote of {len(predictor.members)}, which is not one folder. {instead}")
+    [source] = predictor.folders.values()
+    is_adapter = not merged and isinstance(run.config.student, students.HuggingFaceConfig)
+    if is_adapter and source is None:
+        raise InputError(
+            "The run's model is the untrained student, so there is no adapter. Use --merged, or the base model."
+        )
+    with _new_folder(folder) as draft:
+        student: Any = predictor.components.student
+        if is_adapter and source:
+            shutil.copytree(source, draft)
+            student.codec.tokenizer.save_pretrained(draft)
+        else:
+            student.save_merged(source, draft)
+        (draft / "README.md").write_text(model_card(tuned, student.codec.template), encoding="utf-8")
+
+
+def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> str | None:
+    """An MLflow model in `folder`. With `register`, it also becomes a version of that registered model."""
+    run, predictor, mirror = tuned.run, tuned.predictor, MlflowMirror()
+    versions = json.loads(run.history.configured.versions)
+    requirements = [
+        f"{name}=={versions[name].partition('+')[0]}" for name in ("cot-autotune", "torch", "transformers", "peft")
+    ]
+    code = []
+    if isinstance(student := run.config.student, students.PythonConfig):
+        load_object(student.class_, run.config.folder)
+        module = run.config.folder / student.class_.replace(":", ".").partition(".")[0]
+        code = [str(path) for path in (module, module.with_suffix(".py")) if path.exists()]
+    with _new_folder(folder) as draft:
+        import mlflow
+
+        predictor.save(saved := draft.with_name("predictor"))
+        (saved / "README.md").write_text(model_card(tuned, None), encoding="utf-8")
+        source = str(Path(__file__).with_name("pyfunc_model.py"))
+        mlflow.pyfunc.save_model(
+            str(draft),
+            python_model=source,
+            artifacts={"predictor": str(saved)},
+            code_paths=code or None,
+            pip_requirements=requirements,
+        )
+    if not register:
+        return None
+    client, run_id = mirror.client, mirror.sync(run)
+    client.log_artifacts(run_id, str(folder), place := f"model-{tuned.certificate.look.number}")
+    if not any(model.name == register for model in client.search_registered_models()):
+        client.create_registered_model(register)
+    uri = f"{client.get_run(run_id).info.artifact_uri}/{place}"
+    return f"models:/{register}/{client.create_model_version(register, uri, run_id).version}"
+
+
+def model_card(tuned: Tuned, template: str | None) -> str:
+    run, result, look, scored = tuned.run, tuned.result, tuned.certificate.look, tuned.certificate.scored
+    base = getattr(run.config.student, "model", "")
+    return _CARD.format(
+        front=f"base_model: {json.dumps(base)}\n" if base and not Path(base).is_absolute() else "",
+        **{name: getattr(result, name) for name in ("name", "method", "n_cot", "n_reference", "delta")},
+        bound=scored.error_bound,
+        verdict="which meets" if result.certified else "which does **not** meet",
+        epsilon=result.epsilon,
+        n_wrong=scored.n_wrong,
+        n_holdout=look.n_holdout,
+        level=look.look_delta,
+        verifier=run.config.verifier.kind,
+        population=result.population,
+        digest=run.history.editions[look.edition].digest,
+        head=run.journal.steps[-1].digest,
+        template=f", inside the template `{json.dumps(template)}`" if template else "",
+    )
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a path to make; it becomes `folder` if the block succeeds."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".export") as scratch:
+        yield Path(scratch) / "model"
+        (Path(scratch) / "model").replace(folder)

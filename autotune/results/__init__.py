@@ -1,0 +1,1 @@
+"""What a run has come to, and what its owner should know about it."""

@@ -1,0 +1,164 @@
+"""What a run has come to, worked out from its records."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from autotune.errors import RecordError
+from autotune.homes import home_of_run
+from autotune.method import certificate
+from autotune.method.history import History
+from autotune.method.records import Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
+from autotune.results.notes import notes, other_runs
+from autotune.storage.accounts import account_of
+from autotune.storage.run import Run, all_runs
+from autotune.storage.spending import unrecorded_charges
+
+COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
+DOLLARS = ("usd", "usd_standalone")
+_MEASURES = ("err_j", "p_j", "ess", "error")
+
+
+@dataclass
+class Result:
+    """docs/results.md explains each field."""
+
+    name: str
+    path: str
+    method: str
+    seed: int
+    epsilon: float
+    delta: float
+    stop_reason: StopReason | None
+    n_cot: int
+    n_paid: int
+    usd: float
+    usd_standalone: float
+    n_reference: int
+    n_student: int
+    n_comp: int
+    n_eval: int
+    n_verifier: int
+    n_cut_off: int
+    n_uncovered: int
+    eta: float | None
+    n_too_long: int
+    n_solved: int
+    n_unconfirmed: int
+    usd_unconfirmed: float
+    usd_account: float
+    seconds: float
+    phases: list[dict[str, Any]]
+    n_prompts: int = 0
+    prompts_digest: str | None = None
+    n_owned: int = 0
+    error: float | None = None
+    error_bound: float | None = None
+    certified: bool = False
+    n_holdout: int | None = None
+    n_wrong: int | None = None
+    look_delta: float | None = None
+    population: str | None = None
+    share_accurate: float | None = None
+    pass_at_k: dict[str, float] = field(default_factory=dict)
+    model: list[int] = field(default_factory=list)
+    prompts_changed: bool = False
+    other_runs: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass
+class Damaged:
+    name: str
+    path: str
+    damage: str
+    stop_reason: None = None
+    certified: bool = False
+
+
+def phases_of(history: History) -> list[dict[str, Any]]:
+    """One object a phase. Looks count toward them, so that the phases add up to the totals."""
+    phases: list[dict[str, Any]] = []
+    for record in history.records:
+        if isinstance(record, Plan | Look) and record.phase == len(phases):
+            facts = {"phase": record.phase, "aborted": False} | dict.fromkeys((*_MEASURES, "n_solved"))
+            phases.append(facts | dict.fromkeys(("n_selected", "n_comp", *COUNTS), 0) | dict.fromkeys(DOLLARS, 0.0))
+        if isinstance(record, Ranked | Sampled | Queried | Measured | Scored) and phases:
+            for name in ("n_selected", *COUNTS, *DOLLARS):
+                phases[-1][name] += getattr(record, name, 0)
+            phases[-1]["n_comp"] = phases[-1]["n_reference"] + phases[-1]["n_student"]
+        if isinstance(record, Sampled):
+            phases[-1]["aborted"] |= record.aborted
+            if record.n_student:
+                phases[-1]["n_solved"] = record.n_solved
+        if isinstance(record, Measured):
+            phases[-1] |= {name: getattr(record, name) for name in _MEASURES}
+    return phases
+
+
+def result_of(run: Run) -> Result:
+    history, config, phases = run.history, run.config, phases_of(run.history)
+    if (charges := unrecorded_charges(run)) and phases:
+        phases[-1] |= {
+            "n_paid": phases[-1]["n_paid"] + len(charges),
+            "usd": phases[-1]["usd"] + math.fsum(c.usd for c in charges),
+        }
+    totals: dict[str, Any] = {name: int(history.total(name)) for name in COUNTS}
+    totals["n_paid"] += len(charges)
+    totals |= {name: math.fsum(phase[name] for phase in phases) for name in DOLLARS}
+    unconfirmed = [charge.usd for charge in charges if charge.state == "reserved" and charge.usd]
+    n_tried = history.total("n_kept") + totals["n_uncovered"]
+    result = Result(
+        name=config.name,
+        path=str(run.path),
+        method=config.method,
+        seed=config.seed,
+        epsilon=config.epsilon,
+        delta=config.delta,
+        stop_reason=history.stop.reason if history.stop else None,
+        n_comp=totals["n_reference"] + totals["n_student"],
+        eta=totals["n_uncovered"] / n_tried if n_tried else None,
+        n_too_long=next((r.trained.n_too_long for r in reversed(history.rounds) if r.trained.n_examples), 0),
+        n_solved=int(history.total("n_solved")),
+        n_unconfirmed=int(history.total("n_unconfirmed")) + len(unconfirmed),
+        usd_unconfirmed=history.total("usd_unconfirmed") + math.fsum(unconfirmed),
+        usd_account=totals["usd"] + _spent_by_others(run),
+        seconds=sum(step.seconds for step in run.journal.steps),
+        phases=phases,
+        **totals,
+    )
+    if run.editions:
+        edition = history.edition
+        result.n_prompts, result.prompts_digest, result.n_owned = edition.n_prompts, edition.digest, edition.n_owned
+    if served := certificate.served(history):
+        look, scored = served.look, served.scored
+        result.error, result.error_bound = scored.n_wrong / look.n_holdout, scored.error_bound
+        result.certified = certificate.is_certified(history)
+        result.n_holdout, result.n_wrong, result.look_delta = look.n_holdout, scored.n_wrong, look.look_delta
+        result.share_accurate = scored.share_accurate
+        result.pass_at_k = {str(2**i): share for i, share in enumerate(scored.pass_at_k)}
+        result.other_runs = other_runs(run, run.by_look[look.number, Look])
+        result.model, result.population = list(look.members), certificate.population(config, look)
+        result.prompts_changed = look.edition != history.edition.number
+    result.notes = notes(run) if run.editions else []
+    return result
+
+
+def _spent_by_others(run: Run) -> float:
+    """Under the same budget."""
+    charges = list(account_of(run.config.account, home_of_run(run.path)).charges.values())
+    return math.fsum(charge.usd for charge in charges if charge.payer != run.history.configured.run_id)
+
+
+def home_status() -> list[Result | Damaged]:
+    """Every run of the home. One that cannot be read is named, and does not hide the others."""
+    found: list[Result | Damaged] = []
+    for path in all_runs():
+        try:
+            found.append(result_of(Run.open(path)))
+        except RecordError as error:
+            found.append(Damaged(path.name, str(path), str(error)))
+    return found

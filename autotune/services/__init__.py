@@ -1,0 +1,1 @@
+"""Prefect, MLflow and Dask: starting them, and keeping their picture of a run true. A run needs none of them."""

@@ -1,0 +1,22 @@
+"""How a run reports on itself: to the terminal, to Prefect and to MLflow."""
+
+from autotune.errors import warn
+from autotune.storage.run import Run
+
+
+class Watcher:
+    """Told how a run is getting on. This one passes on warnings, and ignores the rest."""
+
+    def began(self, run: Run, step: str) -> None: ...
+
+    def advanced(self, done: int, total: int) -> None: ...
+
+    def finished(self, run: Run) -> None:
+        """A step has been added to the run's journal."""
+
+    def ended(self, run: Run, error: BaseException | None) -> None:
+        """The flow is about to return, or to raise this."""
+
+    def warned(self, text: str) -> None:
+        """Something that the user should know now, and not only at the end."""
+        warn(text)

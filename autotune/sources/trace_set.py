@@ -1,0 +1,120 @@
+"""What a run has asked its source for, and what it has got."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from autotune.types import Input
+
+Outcome = Literal[
+    "kept",
+    "wrong",
+    "no_answer",
+    "cut_off",
+    "refused",  # by the model
+    "rejected",  # by the server, which will not take this prompt
+    "hidden",  # a bare answer, whose reasoning the server withheld
+    "improbable",  # right, but under Algorithm 4's probability floor
+    "deferred",  # the server's fault
+    "error",  # the verifier's fault
+]
+NOT_A_REPLY = ("rejected", "deferred")  # not counted in n_cot or n_reference
+NOT_A_TRY = (*NOT_A_REPLY, "error")
+LIMITED = ("cut_off", "rejected", "hidden")  # a change of the source's limits may cure these
+
+State = Literal[
+    "kept",
+    "uncovered",  # given up on: the eta of Remark 4.4
+    "open",  # it has tries left for a later round
+    "deferred",  # left alone until the run is next started
+    "interrupted",  # the budget ran out first
+]
+
+
+@dataclass(slots=True)
+class Trace:
+    """Replies to one prompt with one outcome. A reference's rejects are folded into their first."""
+
+    key: int
+    sample: int
+    outcome: Outcome
+    text: str
+    answer: str | None
+    cause: str
+    log_prob: float | None
+    writer: str
+    n_replies: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    n_hidden: int = 0  # replies whose reasoning was billed and withheld
+    usd: float = 0.0
+    is_stated: bool = False  # `usd` is not its tokens at the config's prices
+
+
+class Asked(NamedTuple):
+    """A prompt that went to the source in some round."""
+
+    id: int
+    key: int
+    input: Input
+    tries: int  # so far, with this source
+    state: State
+    n_checks: int
+
+    @property
+    def is_judged(self) -> bool:
+        """It says something of how good the source is."""
+        return self.state not in ("interrupted", "deferred")
+
+
+@dataclass
+class TraceSet:
+    inputs: dict[int, Input] = field(default_factory=dict)  # by key, as are the others
+    bought: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    writers: dict[int, str] = field(default_factory=dict)  # of what was bought
+    owned: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the user's own
+    solved: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the student's own
+    tries: dict[int, int] = field(default_factory=dict)
+    uncovered: set[int] = field(default_factory=set)
+    deferred: set[int] = field(default_factory=set)
+    first_limited: dict[int, int] = field(default_factory=dict)  # the first sample that met one of the source's limits
+    recent: deque[bool] = field(default_factory=lambda: deque(maxlen=200))  # whether each prompt gave a keeper
+    answers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))  # of the latest keepers
+
+    def add(self, asked: Iterable[Asked], traces: Iterable[Trace]) -> None:
+        for prompt in asked:
+            self.inputs[prompt.key], self.tries[prompt.key] = prompt.input, prompt.tries
+            if prompt.state == "uncovered":
+                self.uncovered.add(prompt.key)
+            elif prompt.state == "deferred":
+                self.deferred.add(prompt.key)
+            if prompt.is_judged:
+                self.recent.append(prompt.state == "kept")
+        for trace in traces:
+            if trace.outcome == "kept":
+                self.bought[trace.key] = (*self.bought.get(trace.key, ()), trace.text)
+                self.writers[trace.key] = trace.writer
+                self.answers.append(trace.answer or "")
+            elif trace.outcome in LIMITED:
+                self.first_limited.setdefault(trace.key, trace.sample)
+
+    def traces_of(self, key: int) -> tuple[str, ...]:
+        return self.bought.get(key) or self.owned.get(key) or self.solved.get(key, ())
+
+    def is_settled(self, key: int) -> bool:
+        return key in self.bought or key in self.owned or key in self.uncovered or key in self.deferred
+
+    def start_again(self, new_source: bool = False, more_tries: bool = False, new_limits: bool = False) -> None:
+        """The config or the prompts have changed, or the run was started again."""
+        self.recent.clear()
+        self.deferred.clear()
+        if new_source or more_tries:
+            self.uncovered.clear()
+        if new_source:
+            self.tries.clear()
+            self.first_limited.clear()
+        if new_limits:
+            self.uncovered -= self.first_limited.keys()
+            self.tries |= self.first_limited
+            self.first_limited.clear()

@@ -1,0 +1,114 @@
+"""What each step reads from the run's folder. The flow passes it to the task, and the audit works from the same."""
+
+from collections.abc import Collection
+from functools import lru_cache, partial
+
+import polars as pl
+
+from autotune.method import certificate
+from autotune.method.records import UNTRAINED, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
+from autotune.steps.examples import TrainingSet, every_trace, phase_sample
+from autotune.steps.measuring import Validation
+from autotune.steps.output import StepOutput
+from autotune.steps.querying import Wanted
+from autotune.steps.workbench import Workbench
+from autotune.storage import tables
+from autotune.storage.journal import Step
+from autotune.storage.run import Run
+
+
+def workbench_of(run: Run) -> Workbench:
+    return Workbench(run.components, run.prompts, run.trace_set)
+
+
+def next_move(run: Run) -> StepOutput:
+    """A round, a look at the certificate, or a stop. It is recorded before anything is done about it."""
+    move = certificate.due_look(run.history) or run.components.curriculum.next(run.history)
+    if not isinstance(move, Look):
+        return StepOutput(move)
+    prompts = run.identifiers("certificate").select(pl.int_range(pl.len()).alias("position"), "id", "unit")
+    return StepOutput(move, {"look": prompts})
+
+
+def ranks(run: Run, plan: Plan) -> pl.DataFrame:
+    return run.by_round[plan.round, Ranked].table("ranks")
+
+
+def to_retry(run: Run, accepted: pl.DataFrame) -> list[int]:
+    """Positions in the pool. A prompt that fails again after the student's own trace goes straight to the teacher."""
+    rows = accepted.select("position", "key").iter_rows()
+    return [position % run.history.edition.n_pool for position, key in rows if key not in run.trace_set.solved]
+
+
+def to_query(run: Run, plan: Plan) -> Wanted:
+    history, pool, sampled = run.history, run.prompts("pool"), run.by_round[plan.round, Sampled]
+    assert isinstance(sampled.record, Sampled)
+    positions = sampled.table("selected")["position"]
+    return Wanted(
+        prompts=pool.take((positions % len(pool)).to_list()),
+        positions=[*positions, sampled.record.cursor],
+        trace_set=run.trace_set,
+        budget=run.config.budget,
+        allowance=history.allowance(),
+        latest_model=history.rounds[-1].trained.model if history.rounds else UNTRAINED,
+    )
+
+
+def to_train(run: Run, plan: Plan) -> TrainingSet:
+    seen = _seen_by_base(run, plan)
+    if plan.since is None:
+        table = every_trace(usable_keys(run), seen, plan.train_more)
+    else:
+        selections = [run.by_round[round, Sampled].table("selected") for round in range(plan.since, plan.round + 1)]
+        table = phase_sample(selections, run.trace_set, seen)
+    return TrainingSet(table, run.trace_set, partial(run.model_folder, plan.base))
+
+
+def usable_keys(run: Run) -> list[int]:
+    """The prompts that have a trace, less those that have been deleted since."""
+    trace_set = run.trace_set
+    keys = pl.Series([*trace_set.bought, *trace_set.solved], dtype=pl.UInt64)
+    if len(run.editions) > 1 and run.config.prompts:
+        keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()))
+    return list(dict.fromkeys([*trace_set.owned, *keys]))
+
+
+def _seen_by_base(run: Run, plan: Plan) -> set[int]:
+    """The prompts whose present trace the model that training starts from has been trained on."""
+    if plan.base == UNTRAINED:
+        return set()
+    seen = set(run.by_round[plan.base, Trained].table("examples")["key"])
+    if self_taught := seen & run.trace_set.solved.keys():  # a better trace may have replaced the student's own
+        seen -= set(run.by_round[plan.round, Queried].table("asked").filter(state="kept")["key"])
+        if run.history.rounds[plan.base].plan.edition != plan.edition:
+            seen -= self_taught & run.trace_set.owned.keys()
+    return seen
+
+
+def to_measure(run: Run, plan: Plan) -> Validation:
+    trained = run.by_round[plan.round, Trained].record
+    assert isinstance(trained, Trained)
+    earlier = earlier_measurements(run, {*plan.judges, *plan.voters, trained.model})
+    return Validation(run.history.edition.n_validation, trained.model, earlier)
+
+
+def earlier_measurements(run: Run, models: Collection[int]) -> dict[int, pl.DataFrame]:
+    """How these models did on today's validation prompts, each in the round that scored it on the most."""
+    rounds = sorted(run.history.current, key=lambda round: round.measured.n_scored)
+    steps = {r.trained.model: run.by_round[r.plan.round, Measured] for r in rounds if r.trained.model in models}
+    return {model: _answers(step) for model, step in steps.items()}
+
+
+@lru_cache(128)
+def _answers(step: Step) -> pl.DataFrame:
+    return step.table("measurements", "passed", "model_answer")
+
+
+def earlier_verdicts(run: Run, look: Look) -> pl.DataFrame:
+    """Those of the latest look at the same models, at no cost; none if the code that judges has changed since."""
+    earlier = [c.look.number for c in run.history.certificates if c.look.members == look.members]
+    scored = run.by_look[earlier[-1], Scored] if earlier else None
+    if scored is None or run.configured_at(scored).code != run.history.configured.code:
+        return tables.concat("verdicts", [])
+    free = {name: pl.lit(0, pl.Int64) for name in ("n_rollouts", "n_checks", "n_cut_off")}
+    return scored.table("verdicts").filter(~pl.col("faulted")).with_columns(**free)

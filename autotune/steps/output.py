@@ -1,0 +1,14 @@
+"""What a step adds to a run's journal."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from autotune.method.records import Record
+
+
+class StepOutput(NamedTuple):
+    record: Record
+    tables: dict[str, pl.DataFrame] = {}
+    draft: Path | None = None  # a folder from `Journal.draft` that holds the step's other files

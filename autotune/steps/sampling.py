@@ -1,0 +1,51 @@
+"""Algorithm 2's rejection sampling, and its ABORT."""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from autotune.method.ranking import acceptance_draws, accepted
+from autotune.method.records import Plan, Sampled
+from autotune.steps.output import StepOutput
+from autotune.steps.workbench import total
+
+
+@dataclass
+class Acceptor:
+    """Picks the accepted rows from successive tables of ranks."""
+
+    seed: int
+    plan: Plan
+    seen: set[int] = field(default_factory=set)
+
+    def __call__(self, ranks: pl.DataFrame) -> pl.DataFrame:
+        ids, rank, faulted = (ranks[column].to_numpy() for column in ("id", "rank", "faulted"))
+        chosen = ranks.filter(accepted(self.plan.accept, acceptance_draws(self.seed, self.plan, ids), rank, faulted))
+        if self.plan.skip_owned:  # a repeat would be owned by the time that its turn came
+            is_new = pl.Series([key not in self.seen for key in chosen["key"]], dtype=pl.Boolean)
+            chosen = chosen.filter(pl.col("key").is_first_distinct() & is_new)
+            self.seen.update(chosen["key"])
+        return chosen.select("position", "id", "key")
+
+
+def accept(seed: int, plan: Plan, ranks: pl.DataFrame) -> pl.DataFrame:
+    return Acceptor(seed, plan)(ranks).head(plan.quota)
+
+
+def selection(plan: Plan, chosen: pl.DataFrame, retries: pl.DataFrame | None) -> StepOutput:
+    """The accepted prompts that go to the source: those that no retry has solved."""
+    aborted = len(chosen) < plan.quota  # equation 12
+    cursor = chosen["position"][-1] + 1 if len(chosen) and not aborted else plan.start + plan.length
+    if retries is None:
+        return StepOutput(Sampled(len(chosen), aborted, cursor), {"selected": chosen})
+    selected = chosen.join(retries.drop_nulls("trace"), on="key", how="anti", maintain_order="left")
+    record = Sampled(
+        n_selected=len(selected),
+        aborted=aborted,
+        cursor=cursor,
+        n_solved=len(chosen) - len(selected),
+        n_student=total(retries, "n_rollouts"),
+        n_verifier=total(retries, "n_checks"),
+        n_cut_off=total(retries, "n_cut_off"),
+    )
+    return StepOutput(record, {"selected": selected, "retries": retries})

@@ -1,0 +1,41 @@
+"""Scoring on the certificate prompts."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from autotune.method.certificate import bound_of
+from autotune.method.records import Look, Scored
+from autotune.method.voting import ACCURACY_SAMPLES, pass_at_k
+from autotune.steps.workbench import Workbench, cost_columns, total
+from autotune.storage import tables
+
+
+def certify_shard(workbench: Workbench, members: tuple[int, ...], positions: Sequence[int]) -> pl.DataFrame:
+    batch = workbench.batch(workbench.prompts("certificate").take(positions))
+    answers = workbench.rule.vote(batch, members).answers
+    correct = batch.correct(batch.all_rows, answers)
+    n_right = workbench.rule.count_right_samples(batch, members)
+    return tables.table(
+        "verdicts",
+        id=batch.ids,
+        answer=answers.tolist(),
+        correct=correct,
+        n_right=[None] * len(correct) if n_right is None else n_right,
+        **cost_columns(batch),
+    )
+
+
+def summarise_verdicts(look: Look, verdicts: pl.DataFrame) -> Scored:
+    n_wrong = int((~verdicts["correct"]).sum()) + look.n_unscorable
+    n_right = verdicts["n_right"].drop_nulls().to_numpy()
+    return Scored(
+        n_wrong=n_wrong,
+        error_bound=bound_of(look, n_wrong),
+        n_eval=total(verdicts, "n_rollouts"),
+        n_verifier=total(verdicts, "n_checks"),
+        n_cut_off=total(verdicts, "n_cut_off"),
+        n_faults=total(verdicts, "faulted"),
+        share_accurate=float((n_right >= 3 / 5 * ACCURACY_SAMPLES).mean()) if len(n_right) else None,
+        pass_at_k=tuple(pass_at_k(n_right).tolist()) if len(n_right) else (),
+    )
