@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The folder that holds babi/ and gsm8k/; see docs/benchmarks.md.
-DATA ?= ../shared/data
+# The folder that holds babi/ and gsm8k/, which examples/make_data.py builds.
+DATA ?= examples/data
 
-.PHONY: demo test lint docs benchmark benchmark-speed benchmark-savings benchmark-operations
+.PHONY: demo test lint docs constraints benchmark benchmark-speed benchmark-savings benchmark-operations
 
 demo: .venv/installed
 	$(BIN)/autotune demo
@@ -17,6 +17,11 @@ lint: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python docs/write_config.py > docs/config.md
+
+constraints: .venv/installed-dev
+	$(BIN)/pip install -q --upgrade --upgrade-strategy eager -e '.[dev]' "torch==$$(sed -n 's/^torch==//p' constraints.txt)"
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.table1
@@ -44,10 +49,10 @@ benchmark-operations: .venv/installed-dev
 	fi
 	touch $@
 
-.venv/installed: pyproject.toml | .venv/torch
-	$(BIN)/pip install -q -e .
+.venv/installed: pyproject.toml constraints.txt | .venv/torch
+	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | .venv/torch
-	$(BIN)/pip install -q -e '.[dev]'
+.venv/installed-dev: pyproject.toml constraints.txt | .venv/torch
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed

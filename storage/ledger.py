@@ -64,7 +64,8 @@ class RoundLedger:
         self.own_spent = self.account.spent_by(self.run_id)
         self._prefix, self._n_charges = uuid.uuid4().hex[:12], 0
         self._unwritten: dict[str, Charge] = {}  # reservations of nothing, which are not worth a wait for the disk
-        self._entries: list[Entry] = []
+        self._replies: list[Entry] = []  # of the transaction in hand, as are the charges
+        self._charges: list[Entry] = []
         self._transaction: ExitStack | None = None
         self._is_locked = False
 
@@ -86,14 +87,15 @@ class RoundLedger:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Replies are written before their charges are settled, so a crash can only leave too much on the books."""
+        """Replies are written before their charges are settled, and the log has no charge that the account lacks."""
         with ExitStack() as self._transaction:
-            self._entries, self._is_locked = [], False
+            self._replies, self._charges, self._is_locked = [], [], False
             yield
-            if self._entries:
-                self._log.append(self._entries)
-            if replies := [(e["key"], e["max_tokens"], e["reply"]) for e in self._entries if "reply" in e]:
-                self._store.keep(replies)
+            if self._replies:
+                self._log.append(self._replies)
+                self._store.keep([(entry["key"], entry["max_tokens"], entry["reply"]) for entry in self._replies])
+        if self._charges:
+            self._log.append(self._charges)
 
     def find(self, keys: Sequence[str], max_tokens: int) -> dict[str, Reply]:
         stored, found = self._store.find(keys, max_tokens), {}
@@ -107,7 +109,7 @@ class RoundLedger:
 
     def keep(self, key: str, max_tokens: int, reply: Reply, request_id: RequestId | None, writer: str) -> None:
         entry = {"key": key, "max_tokens": max_tokens, "reply": reply, "request": request_id, "writer": writer}
-        self._entries.append(entry)
+        self._replies.append(entry)
 
     def received(self) -> dict[RequestId, dict[str, Reply]]:
         return self._log.received
@@ -177,7 +179,7 @@ class RoundLedger:
         before = self._charge(charge.charge)
         self.own_spent += charge.usd - before.usd
         self.account.add(entry := charge._asdict())
-        self._entries.append(entry)
+        self._charges.append(entry)
 
     def _lock(self) -> None:
         """Only a transaction that deals with money waits for the account."""

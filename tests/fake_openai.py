@@ -29,6 +29,7 @@ class FakeOpenAI(ThreadingHTTPServer):
         self.files, self.batches, self.batch_end, self.batch_share = {}, {}, "completed", 1.0
         self.markup, self.states_cost = 1.0, False  # what it really charges, over PRICES
         self.listing, self.max_enqueued, self.in_flight, self.widths = {}, 10**9, 0, []
+        self.hiccups = []  # the statuses of pages that the Batch API sends in place of its next answers
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -65,16 +66,19 @@ class FakeOpenAI(ThreadingHTTPServer):
             "prompt_tokens": read,
             "completion_tokens": 5 if how == "hidden_in_total" else written,
             "total_tokens": read + written,
-            "completion_tokens_details": {"reasoning_tokens": 20 * (how in ("hidden", "hidden_with_steps"))},
+            "completion_tokens_details": {
+                "reasoning_tokens": 20 * (how in ("hidden", "hidden_with_steps", "redacted"))
+            },
             "prompt_tokens_details": {"cache_write_tokens": read * (how == "cache_write")},
-            "cost": usd if self.states_cost else None,
+            "cost": usd if self.states_cost and how != "no_cost" else None,
         }
         answer = f"Answer: {'banana' if how == 'wrong' else toy.number_of(prompt)}"
         message = messages(answer).get(how, {"content": f"I recall it.\n{answer}"})
         choice = {"message": message, "finish_reason": "length" if how == "length" or limit < 30 else "stop"}
+        choice |= {"finish_reason": "error"} if how == "aborted" else {}
         return {
             "choices": None if how == "no_choices" else [choice],
-            "usage": None if how == "no_usage" else usage,
+            "usage": None if how in ("no_usage", "blank") else usage,
             "service_tier": "priority" if how == "priority" else "default",
         }
 
@@ -130,6 +134,8 @@ def thoughts(answer):
 
 def messages(answer):
     return thoughts(answer) | {
+        "blank": {"content": ""},
+        "redacted": {"content": answer, "reasoning": "[REDACTED]"},
         "null": {"content": None},
         "refusal": {"content": None, "refusal": "I will not."},
         "hidden": {"content": answer},
@@ -150,6 +156,8 @@ ERRORS = {
     "old_name": (400, "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead."),
     "billed_408": (408, "The operation was timeout"),
     "billed_filter": (400, "The response was filtered due to the prompt triggering the content management policy"),
+    "flagged": (403, "Your account has been flagged for review"),
+    "invalid": (400, "Invalid prompt"),
     "bad_field": (400, "Unsupported parameter: temperature"),
 }
 
@@ -177,6 +185,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send(200, {"data": [{"id": "teacher"} | self.server.listing, {"id": "other"}]})
         elif parts == ["batches"]:
             self.send(200, {"data": list(self.server.batches.values()), "has_more": False})
+        elif self.server.hiccups:
+            self.send(self.server.hiccups.pop(), "<h1>Back soon</h1>", "text/html")
         elif parts[0] == "batches":
             self.send(200, self.server.batch(parts[1]))
         elif parts[1] not in self.server.files:

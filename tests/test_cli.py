@@ -8,13 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import toy
 import typer
-from helpers import ROOT, cli
+from helpers import ROOT, cli, run
 
+import autotune
 from autotune.cli.main import app
+from autotune.config import registry
 from autotune.flows.training import train_until_certified
+from autotune.services.prefect_server import embedded_server
 from autotune.services.tracking import Tracking
 
 
@@ -92,7 +96,7 @@ def test_the_docs_commands_run(call, tiny_lm, server, monkeypatch):
     monkeypatch.setattr("autotune.commands.launch._train", lambda job, tracking: train_until_certified.fn(job))
     monkeypatch.setattr(Tracking, "start", lambda self: None)
 
-    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
     toy.write("train.jsonl", toy.rows(40))
     toy.write("new.jsonl", [{"question": "What is the number of kind 3?"}])
     toy.write("responses.jsonl", [{"answer": "3", "response": "Answer: 3"}])
@@ -115,3 +119,38 @@ def test_the_config_reference_is_that_of_the_models():
         [sys.executable, "-P", ROOT / "docs/write_config.py"], capture_output=True, text=True
     ).stdout
     assert written == (ROOT / "docs/config.md").read_text(), "run `make docs`"
+
+
+def snippets_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_docs_python_runs(monkeypatch):
+    """Against a real Prefect server, which has the work pool that one of them names."""
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
+    pages = ["results.md", "run-format.md", "operating.md"]
+    assert {page.name for page in PAGES if "```python" in page.read_text()} == {*pages, "extending.md"}
+    Path("snippets.py").write_text("\n".join(snippet for page in pages for snippet in snippets_in(page)))
+    with embedded_server() as api:
+        monkeypatch.setenv("PREFECT_API_URL", api)
+        httpx.post(f"{api}/work_pools/", json={"name": "gpu", "type": "process"}, timeout=120).raise_for_status()
+        done = subprocess.run([sys.executable, "-P", "snippets.py"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert [row["work_pool_name"] for row in httpx.post(f"{api}/deployments/filter", json={}).json()] == ["gpu"]
+
+
+@pytest.mark.parametrize("choices", [[], ["method=toy-method", 'verifier={kind="toy-verifier"}']])
+def test_the_extensions_that_the_docs_show_make_a_run(choices, monkeypatch):
+    Path("mine.py").write_text("\n".join(snippets_in("extending.md")))
+    monkeypatch.setitem(registry.METHODS, "toy-method", "mine:FilterOnce")
+    monkeypatch.setitem(registry.VERIFIERS, "toy-verifier", "mine:AnyOrder")
+    rows = [{"question": f"zebra {i}", "words": f"{i} zebra", "answer": f"zebra {i}"} for i in range(100)]
+    config = {
+        "prompts": {"path": str(toy.write("p.jsonl", rows))},
+        "teacher": {"kind": "python", "function": "mine:teach"},
+        "student": {"kind": "python", "class": "mine:Lookup"},
+        "verifier": {"kind": "python", "function": "mine:check"},
+    }
+    result = run(config, "epsilon=0.3", *choices)
+    assert (result.n_cot, result.eta, result.error) == (60, 0, 1)  # every trace is kept, and a table learns no rule
+    assert autotune.audit(result.path, run_code=True).failures == []

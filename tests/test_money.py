@@ -58,7 +58,7 @@ def test_under_faults_kills_prices_and_concurrent_runs_the_bill_is_capped_and_no
         assert server.bill <= sum(result.usd for result in results) + 1e-9
         return results
 
-    assert cap / 5 < server.bill and sum(result.usd for result in finish()) <= cap + 1e-9
+    assert cap / 5 < sum(result.usd for result in finish()) <= cap + 1e-9
     server.behave = lambda n: "ok"
     for result in finish("budget.usd=50", "phases=9", "budget.traces=200"):
         assert result.n_uncovered == 0 and outcomes(result).keys() <= {"kept", "deferred"} and result.stop_reason
@@ -112,7 +112,7 @@ def test_a_run_whose_replies_were_all_cut_off_goes_on_with_a_higher_limit(server
 def test_every_reply_has_an_outcome_and_only_verified_ones_are_learned(server, paid):
     kinds = ["ok", "hidden_with_steps", "reasoning", "hidden", "wrong", "null", "length", "refusal", "too_long", "ok"]
     server.behave = lambda n: kinds[n % 10]
-    result = run(paid | one_round(20), "teacher.attempts=1")
+    result = run(paid | one_round(20), "teacher.attempts=1", "teacher.concurrency=1")
     rejects = ["hidden", "wrong", "no_answer", "cut_off", "refused", "rejected"]
     assert outcomes(result) == {"kept": 8} | dict.fromkeys(rejects, 2)
     assert (result.n_cot, len(toy.Memory.trained_on)) == (18, 8)

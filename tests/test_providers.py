@@ -19,7 +19,7 @@ from autotune.sources.paid.completions import stated_cost
 from autotune.storage.run import Run
 from autotune.types import Prompt, Request
 
-OUTAGES = ["drop", "hang", "text", "empty", "error_in_200", "no_choices", "billed_408", "503", "429", "busy"]
+OUTAGES = ["drop", "hang", "text", "empty", "error_in_200", "no_choices", "billed_408", "503", "429", "busy", "blank"]
 
 
 def exported():
@@ -40,6 +40,27 @@ class TestOutages:
         result = run(config)
         assert (outcomes(result), result.n_cot, result.n_uncovered) == ({"kept": 100}, 100, 0)
         assert autotune.audit("toy").failures == []
+
+    @pytest.mark.parametrize("how", ["flagged", "too_long", "billed_filter", "wait 86400"])
+    def test_refusals_of_every_prompt_give_none_up(self, how, server, paid):
+        server.behave = lambda n: "ok" if n < 20 else how
+        with pytest.raises(SourceError):
+            run(paid | one_round(100))
+        server.behave = lambda n: "ok"
+        assert len(server.times) < 20 + 16 and outcomes(run(paid | one_round(100))) == {"kept": 100}
+
+    @pytest.mark.parametrize(("how", "n_poisoned"), [("500", 3), ("invalid", 2)])
+    def test_the_last_few_prompts_halt_a_run_only_once(self, how, n_poisoned, server, paid):
+        server.behave = lambda n: "ok" if n < 20 - n_poisoned else how
+        with pytest.raises(SourceError):
+            run(paid | one_round(20), "teacher.concurrency=1")
+        result = run(paid | one_round(20), "teacher.concurrency=1")
+        assert (outcomes(result), result.n_uncovered) == ({"kept": 20 - n_poisoned, "deferred": n_poisoned}, 0)
+
+    def test_one_that_uses_up_the_budget_is_no_orderly_stop(self, server, paid):
+        server.behave = lambda n: "ok" if n < 20 else "text"
+        with pytest.raises(SourceError, match="set aside"):
+            run(paid | one_round(100), "budget.usd=0.14")
 
     def test_a_passing_one_is_waited_out(self, server, paid):
         server.behave = lambda n: OUTAGES[n % 10] if 20 <= n < 32 else "ok"
@@ -121,6 +142,12 @@ class TestTheBill:
         assert result.usd > 0.2 - 0.013 * max(1, markup) and autotune.audit("toy").failures == []
         assert run(paid | one_round(400), "name=b", "budget.usd=0").usd_standalone == pytest.approx(result.usd)
 
+    @pytest.mark.parametrize("how", ["no_cost", "aborted"])
+    def test_a_dearer_price_is_booked_for_replies_that_omit_it_or_fail(self, how, server, paid):
+        server.markup, server.states_cost, server.behave = 12, True, lambda n: how if n % 2 else "ok"
+        result = run(paid | one_round(400), "budget.usd=0.5")
+        assert 0.3 < server.bill == pytest.approx(result.usd) and result.usd <= 0.5
+
     def test_the_first_reply_above_its_reservation_is_the_only_overshoot(self, server, paid):
         server.markup, server.states_cost = 100, True
         result = run(paid, "budget.usd=0.05")
@@ -182,6 +209,10 @@ class TestFunctions:
             run(config, "teacher.function=toy:slow", "teacher.timeout=0.001")
         assert run(config, "teacher.function=toy:slow").certified
 
+    def test_a_call_that_is_late_is_waited_for_and_not_made_again(self, config):
+        run(config | one_round(5), "teacher.function=toy:slow", "teacher.timeout=0.008", "teacher.concurrency=8")
+        assert len(toy.calls) == 5
+
     def test_mending_one_that_raised_keeps_its_replies(self, config, tmp_path):
         source = "import toy\ndef teach(prompt, sample):\n    {}\n    return toy.paid(prompt, sample)"
         config |= one_round(30) | {"folder": str(tmp_path)}
@@ -202,7 +233,7 @@ class TestReasoning:
         run(paid | one_round(len(forms)))
         assert exported()["trace"].str.contains(r"^<think>\nDeep thought.\n</think>\nAnswer: \d+$").sum() == len(forms)
 
-    @pytest.mark.parametrize("how", ["hidden", "hidden_in_total"])
+    @pytest.mark.parametrize("how", ["hidden", "hidden_in_total", "redacted"])
     def test_a_teacher_that_hides_it_is_caught_by_the_first_replies(self, how, server, paid):
         server.behave = lambda n: how
         estimate = autotune.plan(paid, pilot=20)
@@ -275,6 +306,16 @@ class TestBatches:
         with pytest.warns(RunWarning, match="no longer has the output"):
             result = run(config)
         assert (result.n_cot, result.n_paid, server.billed.total()) == (20, 40, 40) and result.usd > server.bill
+
+    def test_a_passing_404_or_a_maintenance_page_does_not_lose_it(self, server, config):
+        server.hiccups = [200, 404]
+        with pytest.raises(SourceError, match="does not answer as the Batch API"):
+            run(config)
+        assert run(config).n_cot == server.billed.total() == 20
+
+    def test_the_last_of_a_budget_does_not_go_in_ever_smaller_ones(self, server, config):
+        result = run(config | one_round(500), "budget.usd=0.5")
+        assert result.stop_reason == "budget" and len(server.batches) <= 4
 
     def test_one_over_the_limit_on_enqueued_tokens_is_sent_in_parts(self, server, config):
         server.max_enqueued = 7

@@ -145,7 +145,8 @@ def test_the_fitting_verifier():
     assert list(map(fitting_kind, golds)) == ["choice", "number", "exact", "math", "exact"]
 
 
-GRADED = ROOT.parent / "shared" / "data" / "gsm8k" / "graded.jsonl"
+DATA = ROOT / "examples/data" if (ROOT / "examples/data").exists() else ROOT.parent / "shared/data"
+GRADED = DATA / "gsm8k" / "graded.jsonl"
 
 
 @pytest.mark.skipif(not GRADED.exists(), reason="needs GSM8K's published solutions")

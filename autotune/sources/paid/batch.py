@@ -22,14 +22,17 @@ _QUEUE_IS_FULL = re.compile(r"token_limit_exceeded|enqueued", re.IGNORECASE)
 State = dict[str, Any]  # the orders with their charges, then the uploaded file, then the batch
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_passing(attempt: tenacity.RetryCallState) -> bool:
+    error = attempt.outcome and attempt.outcome.exception()
+    if isinstance(error, openai.NotFoundError):  # what was made a moment ago may not be everywhere yet
+        return attempt.attempt_number < 3
     if isinstance(error, openai.RateLimitError):
         return error.code != "insufficient_quota" and not _QUEUE_IS_FULL.search(error.response.text)
     return isinstance(error, openai.APIConnectionError | openai.InternalServerError)
 
 
 _patiently = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_passing),
+    retry=_is_passing,
     wait=lambda attempt: throttle.BACKOFF[min(attempt.attempt_number, len(throttle.BACKOFF)) - 1],
     stop=tenacity.stop_after_attempt(len(throttle.BACKOFF) + 1),
     reraise=True,
@@ -40,6 +43,7 @@ class Batches:
     def __init__(self, purchase: Purchase, api: ChatApi, client: openai.OpenAI) -> None:
         self.purchase, self.api, self.client, self.ledger = purchase, api, client, purchase.ledger
         self.max_size = MOST_REQUESTS
+        self.n_sent = 0
         self.last_fault = ""
 
     def buy(self) -> None:
@@ -50,9 +54,11 @@ class Batches:
             self.collect(state)
             is_fruitless = len(purchase.missing) == n_missing and self.max_size == max_size
             n_fruitless = n_fruitless + 1 if is_fruitless else 0
+            if is_fruitless:
+                self.max_size = min(self.max_size, TRIAL_SIZE)
             if n_fruitless == 2 and not purchase.halted:
                 purchase.outage(f"Two batches brought no reply. {self.last_fault}", others_work=False)
-                self.ledger.write_note("failing", [order.key for order in purchase.missing])
+                purchase.remember_failing(order.key for order in purchase.missing)
 
     def collect(self, state: State) -> None:
         """Take a batch from wherever it has got to, to its end."""
@@ -61,20 +67,24 @@ class Batches:
         except openai.APIStatusError as error:
             cause = self.api.fault(error.status_code, error.response.text).cause
             if "batch" in state or state.get("in_doubt"):
-                self.purchase.halt(f"The batch cannot be collected. Run again to go on. {cause}")
+                advice = (
+                    "Run again to go on; or, to give it up and pay again, delete purchases/*/batch.json in the run."
+                )
+                self.purchase.halt(f"The batch cannot be collected. {advice} {cause}")
             else:
                 self._refused(state, cause)
         except openai.APIConnectionError:
             self.purchase.halt(f"{self.api.url} cannot be reached. Run again to collect its batch.")
+        except (AttributeError, json.JSONDecodeError) as error:  # the client passes on a maintenance page as text
+            self.purchase.halt(f"{self.api.url} does not answer as the Batch API does. Run again when it does.", error)
 
     def _finish(self, state: State) -> None:
-        batch_id, batch = self._submit(state), None
+        batch = self._wait(self._submit(state))
+        files = [file for file in (batch.output_file_id, batch.error_file_id) if file]
         try:
-            batch = self._wait(batch_id)
-            files = [file for file in (batch.output_file_id, batch.error_file_id) if file]
             texts = [_patiently(self.client.files.content)(file).text for file in files]
         except openai.APIStatusError as error:
-            if error.status_code not in (404, 410):
+            if error.status_code not in (404, 410) or not isinstance(error.body, dict):  # not a proxy's page
                 raise
             self._lost(state, batch)
             return
@@ -84,13 +94,17 @@ class Batches:
         lines = [json.loads(line) for text in texts for line in text.split("\n") if line.strip()]
         responses = {line["custom_id"]: line.get("response") or {} for line in lines}
         self.last_fault = f"The last ended as {batch.status}."
+        has_replies = False
         with self.ledger.transaction():
             for charge, order in _orders(state):
-                match result := self._result(order, responses.get(order.key), all_ran=batch.status == "completed"):
-                    case Receipt():
-                        self.purchase.book(order, charge, result)
-                    case Fault():
-                        self.purchase.book_fault(order, charge, result)
+                result = self._result(order, responses.get(order.key), all_ran=batch.status == "completed")
+                if isinstance(result, Receipt):
+                    has_replies = True
+                    self.purchase.book(order, charge, result)
+                else:
+                    self.purchase.book_fault(order, charge, result)
+            if has_replies:
+                self.purchase.blame_prompts(list(self.purchase.refused))
         self._close(state)
 
     def _result(self, order: Order, response: dict[str, Any] | None, all_ran: bool) -> Receipt | Fault:
@@ -131,10 +145,15 @@ class Batches:
                 if n_bytes > MOST_BYTES or (charge := purchase.reserve(order)) is None:
                     break
                 reserved.append([charge, *order])
+            is_short = n_bytes <= MOST_BYTES and len(reserved) < min(len(orders), TRIAL_SIZE)
+            if is_short and self.n_sent:  # the last of a budget would go in ever smaller batches, a day each
+                while reserved:
+                    self.ledger.release(reserved.pop()[0])
         for order in orders[len(reserved) :]:
             self.ledger.unclaim(min(order.keys))
         if not reserved:
             return None
+        self.n_sent += 1
         settings = self.api.settings.model_dump(mode="json")  # the teacher may have been replaced when it comes back
         state: State = {}
         self._remember(state, orders=reserved, settings=settings)

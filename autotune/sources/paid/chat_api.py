@@ -82,7 +82,7 @@ class ChatApi:
         with suppress(ValueError, RecursionError):
             payload = json.loads(payload) if isinstance(payload, str) else payload
         if (completion := read_completion(payload)) is None:
-            return self._no_completion(payload)
+            return self._no_completion(payload)._replace(usd=stated_cost(payload))
         usage = read_usage(payload)
         usd = stated_cost(payload)
         reply = Reply(
@@ -98,9 +98,9 @@ class ChatApi:
         if usage is None:
             return Receipt(reply, usd)
         listed = self.settings.price(usage.input_tokens, usage.output_tokens)
-        usd = listed if reply.stated_usd is None else reply.stated_usd
+        is_estimate, usd = usd is None, listed if reply.stated_usd is None else reply.stated_usd
         is_overrun = listed > order.max_usd or (usd > 0 and usage.output_tokens > order.max_tokens + OVERHEAD_A_MESSAGE)
-        return Receipt(reply, usd, overrun=self._overrun(order, usage) if is_overrun else "")
+        return Receipt(reply, usd, is_estimate=is_estimate, overrun=self._overrun(order, usage) if is_overrun else "")
 
     def _surcharged(self, payload: dict[str, Any], usage: Usage) -> float | None:
         """The cost, where it is not simply tokens at the config's prices. These are for the tier that it asks for."""
@@ -137,7 +137,7 @@ class ChatApi:
             return Fault("passing", said, is_billed, retry_after(headers))
         if (context := _CONTEXT_LENGTH.search(text)) and (cause := self.leaves_no_room(int(context[1]))):
             return Fault("fatal", f"{cause} {said}")
-        if status != 401 and _THIS_PROMPT.search(text):
+        if status != 401 and _THIS_PROMPT.search(text) and not (status == 403 and "account" in text.lower()):
             return Fault("this_prompt", said, is_billed)
         if status in (401, 403):
             return Fault("fatal", f"{self.url} refuses the key in ${settings.api_key_env}. Set a valid one. {said}")

@@ -37,7 +37,8 @@ def read_completion(payload: Any) -> Completion | None:
             return None
         message = choice["message"]
         text, refusal = _text_of(message), str(message.get("refusal") or "")
-        if not (text or refusal or choice.get("finish_reason")):
+        has_written = (payload.get("usage") or {}).get("completion_tokens")
+        if not (text or refusal or has_written or choice.get("finish_reason") in _FINISHES):
             return None
         finish = "refused" if refusal else _FINISHES.get(choice.get("finish_reason"), "complete")
     except (LookupError, TypeError, AttributeError):
@@ -59,7 +60,8 @@ def _text_of(message: dict[str, Any]) -> str:
     elif "</think>" in content:  # the chat template may have opened the thought, or a parser taken only part of it
         thought, _, content = content.rpartition("</think>")
         thoughts.append(thought.replace("<think>", "").replace("</think>", ""))
-    reasoning = "\n".join(dict.fromkeys(thought.strip() for thought in thoughts if thought.strip()))
+    shown = [thought.strip() for thought in thoughts if thought.strip() not in ("", "[REDACTED]")]
+    reasoning = "\n".join(dict.fromkeys(shown))
     return f"<think>\n{reasoning}\n</think>\n{content.strip()}" if reasoning else content.strip()
 
 

@@ -26,6 +26,7 @@ class UserFunction(PaidGenerator):
         super().__init__(settings, budget)
         self.name, self.folder, self.code = settings.function, folder, code
         self.writer = settings.writer(code)
+        self._overdue: dict[str, Future] = {}  # a thread cannot be stopped, so it is waited for again and not repeated
         self.has_cost = False  # it has reported one
         self.request_terms = store_key("requests", self.name, code)
         self.price_terms = store_key("prices", self.name, settings.max_usd_per_call)
@@ -44,10 +45,12 @@ class UserFunction(PaidGenerator):
 
     async def _send(self, function: Callable[..., Any], order: Order) -> Receipt | Fault:
         may_cost = bool(order.max_usd or self.has_cost)
+        call = self._overdue.pop(order.key, None) or _on_a_thread(partial(function, *order.body))
         try:
             async with asyncio.timeout(self.settings.timeout):
-                result, error = await asyncio.wrap_future(_on_a_thread(partial(function, *order.body)))
+                result, error = await asyncio.wrap_future(call)
         except TimeoutError:
+            self._overdue[order.key] = call
             return Fault("passing", f"It gave no reply in {self.settings.timeout:g} s (timeout).", may_be_billed=True)
         if error:
             cause = f"{self.name} raised {type(error).__name__}: {error}. Mend it and run again: its replies are kept."

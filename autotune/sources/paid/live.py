@@ -21,11 +21,12 @@ class Sender:
     def __init__(self, purchase: Purchase, throttle: Throttle) -> None:
         self.purchase, self.throttle = purchase, throttle
         self.ledger, self.seller = purchase.ledger, purchase.seller
-        self.failed_before = set(self.ledger.note("failing") or ())  # these halted the run, and now go last
+        self.failed_before = purchase.failed_before  # these go last
         self.queue = deque(sorted(purchase.missing, key=lambda order: order.key in self.failed_before))
         self.n_in_flight, self.n_served = 0, 0
         self.first_fault: dict[str, int] = {}  # `n_served` at each order's first fault
         self.last_fault: dict[str, int] = {}
+        self.last_cause = ""
         self._writes: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._closed = asyncio.Event()  # nothing more may leave
         self._landed = asyncio.Event()  # set, and replaced, whenever a request ends
@@ -88,8 +89,9 @@ class Sender:
         """False if the order should be sent again."""
         if (charge := await self._reserve(order)) is None:
             return True
+        refused_before = list(self.purchase.refused)
         result = await send(order)
-        self._write(partial(self._land, order, charge, result))
+        self._write(partial(self._land, order, charge, result, refused_before))
         return not (isinstance(result, Fault) and result.kind == "passing")
 
     async def _reserve(self, order: Order) -> str | None:
@@ -110,15 +112,27 @@ class Sender:
         if (charge := self.purchase.reserve(order)) is not None:
             self.n_in_flight += 1
             self.throttle.sent(self.seller.seconds_between(order))
-        elif self.purchase.halted or not self.n_in_flight:
+        elif self.purchase.halted:
             self._closed.set()
+        elif not self.n_in_flight:
+            self._out_of_budget(order)
         return charge
 
-    def _land(self, order: Order, charge: str, result: Receipt | Fault) -> None:
+    def _out_of_budget(self, order: Order) -> None:
+        self._closed.set()
+        self.purchase.explain_shortfall(order)
+        if self.throttle.n_probes >= 3 or self.throttle.n_charged >= 6:
+            self.purchase.halt(
+                f"{self.seller.name} is still not serving, and the rest of the budget is set aside for the requests "
+                f"that it may have billed. Raise the budget, and run again when it is back. {self.last_cause}"
+            )
+
+    def _land(self, order: Order, charge: str, result: Receipt | Fault, refused_before: list[str]) -> None:
         self.n_in_flight -= 1
         if isinstance(result, Receipt):
             self.n_served += 1
             self.throttle.served(is_covered=self.purchase.book(order, charge, result))
+            self.purchase.blame_prompts(refused_before)
         else:
             self.purchase.book_fault(order, charge, result)
             self._back_off(order, result)
@@ -129,17 +143,20 @@ class Sender:
 
     def _back_off(self, order: Order, fault: Fault) -> None:
         purchase, throttle = self.purchase, self.throttle
-        if order.key in purchase.replies:  # the seller works, and has refused this prompt
-            throttle.reset()
+        self.last_cause = fault.cause
+        if order.key in purchase.replies:  # it is known to be refused, and has been deferred
+            return
+        if fault.retry_after > limits.LONGEST_WAIT:
+            purchase.halt(f"{self.seller.name} asks for a wait of {fault.retry_after / 3600:.1f} hours. {fault.cause}")
             return
         throttle.faulted(fault, self.last_fault.get(order.key) == self.n_served, self.n_in_flight)
         self.first_fault.setdefault(order.key, self.n_served)
         self.last_fault[order.key] = self.n_served
-        if purchase.halted or not (throttle.is_exhausted or fault.retry_after > limits.LONGEST_WAIT):
+        if purchase.halted or not throttle.is_exhausted:
             return
         if fault.kind == "passing":
             purchase.outage(fault.cause, others_work=all(map(self._fails_alone, purchase.missing)))
-            self.ledger.write_note("failing", sorted(self.failed_before | self.first_fault.keys()))
+            purchase.remember_failing(self.first_fault)
         else:
             purchase.blame_settings(fault)
         throttle.reset()

@@ -1,7 +1,7 @@
 """The books of one wave of orders, whether they are sent one by one or as a batch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from autotune.errors import HiddenReasoningError, SourceError
 from autotune.protocols import RoundContext
@@ -22,6 +22,7 @@ class Purchase:
         self.replies: dict[str, Reply] = {}
         self.refused: dict[str, tuple[Order, Fault]] = {}  # and not yet known to be the prompt's doing
         self.refusals_in_a_row = 0
+        self.failed_before = set(self.ledger.note("failing") or ())  # the keys of orders that have halted the run
         self.halted: BaseException | None = None  # why no more may be sent
         for order in orders:
             self.look_up(order)
@@ -60,8 +61,20 @@ class Purchase:
             self.halt(f"{seller.name} reports a cost, {seller.budget_advice}, and run again.")
         return None if self.halted else self.ledger.reserve(order.key, usd, is_free=seller.is_free)
 
+    def explain_shortfall(self, order: Order) -> None:
+        """The budget does not cover this order."""
+        if (usd := self.reservation(order)) > order.max_usd:
+            self.context.warn(
+                f"{self.seller.name} charges more than the config's prices, so a request may cost up to ${usd:.2g}, "
+                "which is more than is left of the budget. Raise that, or lower the most that a reply may cost."
+            )
+
     def book(self, order: Order, charge: str, receipt: Receipt) -> bool:
         """Inside a transaction: store the reply and settle its charge. Whether the reservation covered it."""
+        learned = self.ledger.fact(self.seller.price_terms)
+        if receipt.is_estimate and receipt.usd and learned.get("states_costs"):  # it has left this one's out
+            usd = receipt.usd * learned.get("markup", 1.0)
+            receipt = receipt._replace(reply=receipt.reply._replace(stated_usd=usd), usd=usd)
         reserved, reply = self.reservation(order), self._priced(receipt.reply)
         self.ledger.keep(order.key, order.max_tokens, reply, order.request_id, self.seller.writer)
         if not receipt.is_billed:
@@ -76,19 +89,23 @@ class Purchase:
             self.ledger.learn(self.seller.request_terms, served=True)
         if reply.stated_usd:
             self._learn_price(order, reply, reply.stated_usd)
+            if not receipt.is_estimate and not learned.get("states_costs"):
+                self.ledger.learn(self.seller.price_terms, states_costs=True)
         self._accept(order, reply)
         return (receipt.usd or 0.0) <= reserved
 
     def book_fault(self, order: Order, charge: str, fault: Fault) -> None:
         """Inside a transaction. A passing fault leaves the order missing."""
+        if fault.usd and fault.usd > self.reservation(order):
+            self.ledger.learn(self.seller.price_terms, least_usd=fault.usd)
         if fault.may_be_billed:
-            self.ledger.settle(charge, None)
+            self.ledger.settle(charge, fault.usd)
         else:
             self.ledger.release(charge)
         if fault.kind == "fatal":
             self.halt(fault.cause, fault.error)
-        elif fault.kind == "this_prompt" and self.has_served:
-            self._reject(order, fault)
+        elif fault.kind != "passing" and self.has_served and order.key in self.failed_before:
+            self.defer(order, fault.cause)  # the user has seen this refusal, and has chosen to go on
         elif fault.kind != "passing":
             self.refused[order.key] = (order, fault)
             self.refusals_in_a_row += 1
@@ -96,7 +113,12 @@ class Purchase:
                 self.blame_settings(fault)
 
     def blame_settings(self, fault: Fault) -> None:
-        self.halt(f"{self.seller.name} refuses these requests. Check the settings that it names. {fault.cause}")
+        self.remember_failing(self.refused)
+        advice = "Check the settings that it names. If the fault is these prompts', run again to go on without them."
+        self.halt(f"{self.seller.name} refuses these requests. {advice} {fault.cause}")
+
+    def remember_failing(self, keys: Iterable[str]) -> None:
+        self.ledger.write_note("failing", sorted({*self.failed_before, *keys}))
 
     def defer(self, order: Order, cause: str) -> None:
         """The run goes on without it. It has used no try, and is asked for again at the next start."""
@@ -104,22 +126,20 @@ class Purchase:
 
     def outage(self, cause: str, others_work: bool) -> None:
         """What is missing cannot be had. The run halts, unless these few prompts are all that the seller fails on."""
-        missing, failed_before = self.missing, self.ledger.note("failing") or []
-        keys = [order.key for order in missing]
-        if others_work or (self.has_served and len(keys) <= 2 and set(keys) <= set(failed_before)):
+        missing = self.missing
+        are_few = len(missing) <= max(MOST_REFUSALS, len(self.orders) / 4)
+        are_known = self.has_served and are_few and all(order.key in self.failed_before for order in missing)
+        if others_work or are_known:
             for order in missing:
                 self.defer(order, cause)
         else:
-            self.halt(f"{self.seller.name} is still not serving. Run again when it is: nothing is lost. {cause}")
+            self.halt(f"{self.seller.name} is still not serving. Run again when it is, to go on. {cause}")
 
     def close(self) -> list[Reply | None]:
         """One reply for each order, with its price; None where the budget did not allow it."""
         for order, fault in self.refused.values():
             if not self.has_served:
                 self.blame_settings(fault)
-            elif fault.kind == "this_prompt":
-                with self.ledger.transaction():
-                    self._reject(order, fault)
             else:
                 self.defer(order, fault.cause)
         replies = [self.replies.get(order.key) for order in self.orders]
@@ -133,10 +153,14 @@ class Purchase:
         listed = self.seller.settings.price(reply.input_tokens, reply.output_tokens)
         return reply._replace(usd=listed if reply.stated_usd is None else reply.stated_usd)
 
-    def _reject(self, order: Order, fault: Fault) -> None:
-        """It is stored, since asking again might be billed again."""
-        self.replies[order.key] = reply = Reply("", "rejected", fault.cause)
-        self.ledger.keep(order.key, order.max_tokens, reply, order.request_id, self.seller.writer)
+    def blame_prompts(self, keys: Iterable[str]) -> None:
+        """Inside a transaction. The seller has served a later request, so these refusals were about their prompts."""
+        for order, fault in [self.refused.pop(key) for key in keys if key in self.refused]:
+            if fault.kind == "this_prompt":  # stored, since asking again might be billed again
+                self.replies[order.key] = reply = Reply("", "rejected", fault.cause)
+                self.ledger.keep(order.key, order.max_tokens, reply, order.request_id, self.seller.writer)
+            else:
+                self.defer(order, fault.cause)
 
     def _accept(self, order: Order, reply: Reply) -> None:
         self.replies[order.key] = reply

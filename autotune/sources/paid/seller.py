@@ -31,6 +31,7 @@ class Receipt(NamedTuple):
     reply: Reply
     usd: float | None  # None: the source did not say, so the reservation stands
     is_billed: bool = True  # False: a function that reports no cost
+    is_estimate: bool = False  # `usd` was worked out from tokens, and the seller stated no cost
     overrun: str = ""  # how the reply broke a limit that its reservation rested on
 
 
@@ -46,6 +47,7 @@ class Fault(NamedTuple):
     cause: str
     may_be_billed: bool = False
     retry_after: float = 0.0  # seconds
+    usd: float | None = None  # what the seller says that it cost all the same
     error: BaseException | None = None
 
 
