@@ -1,5 +1,6 @@
 """How often a schedule ever certifies a model that is worse than epsilon, and what it buys for a sound one."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -36,7 +37,7 @@ def a_year(seed: int) -> tuple[int, str, str, int, int]:
     """Real runs: three rows a night are added to 3,000, after a student has been certified at 5%."""
     with tempfile.TemporaryDirectory() as folder:
         rows, path = toy.rows(3000 + 3 * 365, start=10_000 * seed), Path(folder, "prompts.jsonl")
-        config = toy.config(path, name=Path(folder).name, seed=seed)
+        config, os.environ["AUTOTUNE_HOME"] = toy.config(path, seed=seed), folder
         results = [run(config | {"prompts": {"path": toy.write(path, rows[: 3000 + 3 * n])}}) for n in range(366)]
     first, last = results[0], results[-1]
     n_certified = sum(result.certified for result in results[1:])

@@ -71,6 +71,10 @@ class Step:
         return self.scan(name).select(*columns or [pl.all()]).collect()
 
     @property
+    def number(self) -> int:
+        return int(self.folder.name.partition("-")[0])
+
+    @property
     def digest(self) -> str:
         return self.seal.digest
 

@@ -147,16 +147,16 @@ class Run:
         return self.identifiers(side)["id"].gather(positions)
 
     def configured_at(self, step: Step) -> Configured:
-        before = self.history.records[: self.journal.steps.index(step)]
+        before = self.history.records[: step.number]
         return next(record for record in reversed(before) if isinstance(record, Configured))
 
     def traces(self, queried: Step) -> pl.LazyFrame:
         """A query step's replies. Format 1 did not record their writer, which was the run's only one."""
         if queried.seal.format > 1:
-            return queried.scan("traces")
+            return pl.concat([queried.scan("traces"), queried.scan("provenance")], how="horizontal")
         then = self.configured_at(queried)
         writer = writer_of(Config.model_validate_json(then.config), json.loads(then.identities))
-        return queried.scan("traces").with_columns(is_stated=False, writer=pl.lit(writer))
+        return queried.scan("traces").with_columns(writer=pl.lit(writer), is_stated=False)
 
     def model_folder(self, model: int) -> Path | None:
         return None if model == UNTRAINED else self.by_round[model, Trained].seal.path("model")

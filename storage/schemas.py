@@ -45,9 +45,8 @@ TABLES: dict[str, pa.Schema] = {
         output_tokens=INT,
         n_hidden=INT,
         usd=FLOAT,
-        is_stated=FLAG,
-        writer=TEXT,
     ),
+    "provenance": _schema(writer=TEXT, is_stated=FLAG),  # of each row of `traces`, whose columns all formats share
     "charges": _schema(request=TEXT, usd=FLOAT, settled=FLAG, reserved=FLOAT),
     "examples": _schema(key=ID, weight=FLOAT, fresh=FLAG),
     "measurements": _schema(id=ID, passed=FLAG, model_answer=TEXT, answer=TEXT, correct=FLAG, text=TEXT, **_COSTS),

@@ -52,8 +52,11 @@ def asked_of(rows: pl.DataFrame) -> list[Asked]:
     return [Asked(id, key, unpack(prompt, is_chat), *rest) for id, key, prompt, is_chat, *rest in rows.iter_rows()]
 
 
-def traces_table(traces: Sequence[Trace]) -> pl.DataFrame:
-    return table("traces", **{column: [getattr(trace, column) for trace in traces] for column in SCHEMAS["traces"]})
+def traces_tables(traces: Sequence[Trace]) -> dict[str, pl.DataFrame]:
+    return {
+        name: table(name, **{column: [getattr(trace, column) for trace in traces] for column in SCHEMAS[name]})
+        for name in ("traces", "provenance")
+    }
 
 
 def record_table(record: Record, finished_at: float, seconds: float) -> pl.DataFrame:

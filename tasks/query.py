@@ -1,4 +1,4 @@
-"""Reads `selected`. Writes `asked`, `traces` and `charges`. This is the only task that spends money."""
+"""Reads `selected`. Writes `asked`, `traces`, `provenance` and `charges`. This is the only task that spends money."""
 
 from collections.abc import Callable
 
@@ -31,9 +31,8 @@ def query(
     collect_batch(source.settings, wanted.budget, context)
     delivery = source.fetch(wanted.prompts, wanted.trace_set, wanted.allowance, context)
     charges = [(charge.request, charge.usd, charge.state == "settled", charge.reserved) for charge in ledger.charges()]
-    files = {
+    files = tables.traces_tables(delivery.traces) | {
         "asked": tables.asked_table(delivery.asked),
-        "traces": tables.traces_table(delivery.traces),
         "charges": tables.from_rows("charges", charges),
     }
     return StepOutput(summarise_query(wanted, source.settings, files, delivery.halt, ledger.usd_left), files)

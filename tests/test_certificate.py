@@ -67,7 +67,8 @@ def test_the_result_predict_and_export_speak_of_one_model(prompts):
     loose = run(toy.config(prompts, epsilon=0.3, weak_size=8))
     tight = run(toy.config(prompts, epsilon=0.02, weak_size=8, budget={"traces": loose.n_cot + 24}))
     assert loose.certified and tight.stop_reason == "budget" and tight.error < loose.error / 2
-    held_out = [row for row in toy.rows(3000) if row["question"] in side("certificate")]
+    certified_on = side("certificate")
+    held_out = [row for row in toy.rows(3000) if row["question"] in certified_on]
     assert error_on("toy", held_out) == tight.error
     export_pyfunc(autotune.load("toy"), Path("model"))
     [card], [saved] = Path("model").rglob("README.md"), Path("model").rglob("predictor.json")

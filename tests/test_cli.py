@@ -128,6 +128,7 @@ def snippets_in(page):
 def test_the_docs_python_runs(monkeypatch):
     """Against a real Prefect server, which has the work pool that one of them names."""
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
+    monkeypatch.delenv("AUTOTUNE_HOME")
     pages = ["results.md", "run-format.md", "operating.md"]
     assert {page.name for page in PAGES if "```python" in page.read_text()} == {*pages, "extending.md"}
     Path("snippets.py").write_text("\n".join(snippet for page in pages for snippet in snippets_in(page)))

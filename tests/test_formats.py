@@ -4,6 +4,7 @@ import json
 import tarfile
 
 import filelock
+import polars as pl
 import pytest
 import toy
 from fake_openai import KEY, STORED_PORT, FakeOpenAI
@@ -77,6 +78,7 @@ def test_a_paid_run_goes_on_and_buys_nothing_again(name, stored, server):
     trace_set = Run.open(name).trace_set
     held = [trace_set.inputs[key] for key in trace_set.bought]
     result = autotune.resume(name, [HERE, "budget.usd=5"], track=False)
+    assert len(pl.read_parquet(f"{result.path}/steps/*-queried/traces.parquet")) >= result.n_cot
     assert result.certified and max(server.billed.values()) == 1
     assert not any(asked.startswith(prompt) for asked in server.billed for prompt in held)
     if name != "batched":  # whose reservations give way to its bill

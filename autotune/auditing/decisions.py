@@ -142,7 +142,7 @@ class Decisions(StepCheck):
     def _queried(self, plan: Plan, record: Queried) -> None:
         run, trace_set, wanted = self.run, self.run.trace_set, inputs.to_query(self.run, plan)
         files = {name: self.step.table(name) for name in ("asked", "traces", "charges")}
-        traces = files["traces"]
+        traces = run.traces(self.step).collect()
         prompts = {prompt.key: prompt for prompt in wanted.prompts if not trace_set.is_settled(prompt.key)}
         asked, tries = tables.asked_of(files["asked"]), Counter[int]()
         for key, n in (

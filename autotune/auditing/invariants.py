@@ -166,8 +166,8 @@ class Invariants(StepCheck):
         require(allowance is None or n_replies <= allowance, "record", "the budget must not be passed")
 
     def _money(self, plan: Plan, record: Queried) -> None:
-        run, traces, charges = self.run, self.step.table("traces"), self.step.table("charges")
-        listed = traces.filter(~pl.col("is_stated")) if self.step.seal.format > 1 else traces
+        run, traces, charges = self.run, self.run.traces(self.step).collect(), self.step.table("charges")
+        listed = traces.filter(~pl.col("is_stated"))
         priced = run.config.source.price(listed["input_tokens"], listed["output_tokens"])
         is_priced = np.allclose(listed["usd"], priced, rtol=1e-9, atol=0)
         require(is_priced, "traces", "dollars must be tokens at the config's prices, unless the source stated them")
@@ -178,7 +178,7 @@ class Invariants(StepCheck):
             usd_standalone=math.fsum(traces["usd"]),
         )
         # The query may have begun under a budget that was lowered before it ended.
-        began = run.journal.steps.index(run.by_round[plan.round, Sampled])
+        began = run.by_round[plan.round, Sampled].number
         configs = [(i, r) for i, r in enumerate(run.history.records) if isinstance(r, Configured)]
         in_force = [r for i, r in configs if i < began][-1:] + [r for i, r in configs if i > began]
         caps = [json.loads(configured.config)["budget"]["usd"] for configured in in_force]

@@ -53,7 +53,8 @@ def prompt_notes(edition: Edition) -> Iterator[str]:
 
 def all_traces(run: Run) -> pl.LazyFrame:
     """Every reply, with its prompt and phase."""
-    parts = [pl.LazyFrame(schema={**tables.SCHEMAS["traces"], "prompt": pl.String, "phase": pl.Int64})]
+    columns = {**tables.SCHEMAS["traces"], **tables.SCHEMAS["provenance"], "prompt": pl.String, "phase": pl.Int64}
+    parts = [pl.LazyFrame(schema=columns)]
     for round in run.history.rounds:
         if round.queried.n_asked:
             step = run.by_round[round.plan.round, Queried]
