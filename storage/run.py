@@ -14,7 +14,7 @@ import polars as pl
 
 from autotune.components import Components, writer_of
 from autotune.config import Config
-from autotune.config.sources import LIMIT_KEYS, MORE_TRIES_KEYS
+from autotune.config.roles import LIMIT_KEYS, MORE_TRIES_KEYS
 from autotune.errors import InputError
 from autotune.homes import home
 from autotune.method.history import History

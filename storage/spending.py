@@ -74,10 +74,10 @@ def usd_left(run: Run, config: Config, share: float | None = None) -> float | No
 def open_account(config: Config, run: Run | None = None) -> Account:
     """It takes in what run folders know and it does not: they may be older than it, or come from another home."""
     account = account_of(config.account, home())
-    if not account.charges:
+    if (config.source.may_cost_money or config.budget.usd is not None) and not account.charges:
         account.adopt(format_1.pilot_charges(config.account))
         for path in all_runs():
-            if _may_belong(path.name, config.account):
+            if _may_belong(path.name, config.account) and not (run and path.resolve() == run.path.resolve()):
                 with suppress(RecordError):  # another run's damage is for its own audit
                     other = Run.open(path)
                     if config.account == other.config.account or format_1.is_compared(other, config.account):

@@ -146,7 +146,7 @@ class TestReference:
             return (kept["text"] != pl.Series(opened.components.problem.solve(kept["prompt"].to_list()))).sum()
 
         assert lucky("floor") == 0
-        monkeypatch.setattr("autotune.config.sources.FLOOR_TOLERANCE", 1e9)
+        monkeypatch.setattr("autotune.config.roles.FLOOR_TOLERANCE", 1e9)
         assert lucky("none") > 10
 
     def test_algorithm_4_as_written_draws_m_rollouts_a_prompt(self):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from autotune.config.base import Code, Count, Dollars, File, Seconds, Section, Share, code_identity, one_of
 from autotune.config.registry import METHODS, VERIFIERS
+from autotune.config.roles import SourceConfig
 from autotune.config.sources import (
     AnyReference,
     AnyTeacher,
@@ -14,7 +15,6 @@ from autotune.config.sources import (
     BuiltinTeacher,
     GoldAnswers,
     GoldReference,
-    SourceConfig,
 )
 from autotune.config.students import AnyStudent, TableConfig
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.config import Config
 from autotune.config.loading import flatten
-from autotune.config.sources import MORE_TRIES_KEYS
+from autotune.config.roles import MORE_TRIES_KEYS
 from autotune.curricula import build_curriculum
 from autotune.errors import InputError
 from autotune.method.history import History

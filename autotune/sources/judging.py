@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.config.sources import SourceConfig
+from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
 from autotune.sources.trace_set import Outcome
 from autotune.types import Reply, Request, Rollouts, Verdict

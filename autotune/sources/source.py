@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.config.sources import SourceConfig
+from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
 from autotune.method.bounds import upper_bound
 from autotune.protocols import Generator, RoundContext, Verifier

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
+from autotune.config.roles import SourceConfig
 from autotune.config.run import Budget
-from autotune.config.sources import SourceConfig
 from autotune.method.records import Queried
 from autotune.sources.local import Local
 from autotune.sources.trace_set import NOT_A_REPLY, TraceSet

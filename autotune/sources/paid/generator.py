@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
+from autotune.config.roles import SourceConfig
 from autotune.config.run import Budget
-from autotune.config.sources import OpenAI, OpenAIReference, OpenAITeacher, Paid, SourceConfig
+from autotune.config.sources import OpenAI, OpenAIReference, OpenAITeacher, Paid
 from autotune.errors import HiddenReasoningError
 from autotune.protocols import RoundContext
 from autotune.sources.paid.live import Sender
