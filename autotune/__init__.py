@@ -22,7 +22,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 
-_HOMES = {
+_MODULES = {
     "run": "autotune.commands.launch",
     "resume": "autotune.commands.launch",
     "compare": "autotune.commands.compare",
@@ -31,10 +31,10 @@ _HOMES = {
     "grade": "autotune.commands.grade",
     "audit": "autotune.auditing.audit",
 }
-__all__ = ["AutoTuneError", "InputError", *_HOMES]
+__all__ = ["AutoTuneError", "InputError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -13,7 +13,7 @@ from autotune.sources.source import Source
 from autotune.verifiers import build_verifier
 
 
-def identify(config: Config, before: Config | None, pinned: Mapping[str, str]) -> dict[str, str]:
+def pinned_identities(config: Config, before: Config | None, pinned: Mapping[str, str]) -> dict[str, str]:
     """What a name alone does not fix: Hub revisions, which a run keeps to, and the user's code."""
     identities = {}
     for name in ("student", "teacher", "reference", "verifier"):

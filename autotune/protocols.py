@@ -1,4 +1,4 @@
-"""The small interfaces that the phase loop is written against."""
+"""The small interfaces that the steps of a round are written against."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -122,7 +122,7 @@ class RoundContext:
     warn: Callable[[str], None] = warn
 
 
-class Generator(Protocol):
+class TraceWriter(Protocol):
     """Whatever writes traces: a server, a local model, a function or a column."""
 
     def probe(self, strict: bool = False) -> list[str]:

@@ -63,7 +63,7 @@ class Display(Watcher):
 
 def _time_left(run: Run) -> str:
     """At the pace of the last round, and for as many more as k, or the fall in error so far, suggests."""
-    rounds = run.history.current
+    rounds = run.history.rounds_on_edition
     last, earlier = rounds[-1], rounds[len(rounds) // 2]
     if k := getattr(run.components.curriculum, "k", None):
         n_left = k - 1 - len(last.plan.voters)

@@ -79,7 +79,7 @@ def _clip(text: str) -> str:
 
 
 def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
-    size, rounds = (4.8, 3.2), run.history.current if run.editions else []
+    size, rounds = (4.8, 3.2), run.history.rounds_on_edition if run.editions else []
     figures = [
         (
             "Error against spending",

@@ -43,7 +43,7 @@ def costs(result: "Result") -> list[tuple[str, str]]:
         ("traces you owned", f"{result.n_owned:,}", result.n_owned),
         (
             "reference rollouts",
-            f"{result.n_reference:,}, with no keeper for {percent(result.eta)} of prompts",
+            f"{result.n_reference:,}, with no verified trace for {percent(result.eta)} of prompts",
             result.n_reference,
         ),
         ("money", money(result), result.n_paid or result.usd_standalone or result.usd_account),

@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,12 +37,18 @@ class Job:
         self._scratch: list[Path] = []  # of the step in hand, as is its time so far
         self._seconds = 0.0
 
-    def __enter__(self) -> Run:
-        return self.run
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for watcher in self.watchers:
-            watcher.ended(self.run, error)
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tell the watchers how the block ended."""
+        failure = None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            for watcher in self.watchers:
+                watcher.ended(self.run, failure)
 
     def call(self, task: Task, move: Plan | Look, **arguments: Any) -> Any:
         """Run a task of a round or a look. Each gets the move, its shards, and the arguments that the flow names."""

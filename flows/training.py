@@ -1,13 +1,15 @@
 """The training flow. Every method is this loop; its curriculum says what each round does.
 
 The run's folder is the only state. The flow reads each task's inputs from it and records each task's output in it, so
-a step that is on record is never done again.
+a step that is on record is never done again. `Job.call` also hands a task its `Shards`, whose work reaches the prompts
+and the models through a `Workbench`, here or on a Dask worker.
 """
 
 from prefect import flow
 
 from autotune.flows.job import Job
 from autotune.method import certificate
+from autotune.method.moves import next_move
 from autotune.method.records import Look, Plan, Queried, Ranked, Sampled, Trained
 from autotune.prompts.enlarging import enlargement
 from autotune.results.notes import certificate_notes
@@ -27,20 +29,22 @@ from autotune.tasks.train import train
 @flow(name="autotune", persist_result=False, validate_parameters=False)
 def train_until_certified(job: Job) -> None:
     """Rounds of rank, sample, retry, query, train and measure, until the error is certified or the run stops."""
-    with job as run:
-        _take_in_config(job)
-        _carry_out(job)  # an interrupted move, on the prompts that it began with
-        if job.prepared.new_edition:
+    run = job.run
+    with job.reporting():
+        _record_config(job)
+        _finish_open_move(job)  # an interrupted move, on the prompts that it began with
+        if job.prepared.new_edition:  # the prompt files, as they were read before the flow began
             job.record(StepOutput(*job.prepared.new_edition))
         while certificate.has_work(run.history):
             if larger := enlargement(run, run.history, run.components.curriculum):
                 job.record(StepOutput(*larger))
             job.warn(*certificate_notes(run.history))
-            job.record(inputs.next_move(run))
-            _carry_out(job)
+            move = next_move(run.history, run.components.curriculum)
+            job.record(inputs.step_of(run, move))
+            _finish_open_move(job)
 
 
-def _carry_out(job: Job) -> None:
+def _finish_open_move(job: Job) -> None:
     """Do what is left of the round or the look in hand."""
     run, history = job.run, job.run.history
     if isinstance(plan := history.open_round.get(Plan), Plan):
@@ -70,7 +74,7 @@ def _finish_round(job: Job, plan: Plan) -> None:
     job.record(job.call(measure, plan, validation=inputs.to_measure(run, plan)))
 
 
-def _take_in_config(job: Job) -> None:
+def _record_config(job: Job) -> None:
     run, history, configured = job.run, job.run.history, job.prepared.configured
     if configured:
         if configured.source_keys or configured.replaces_source or history.n_deferred:

@@ -1,1 +1,1 @@
-"""Everything on disk: run folders, prompt files, the trace store and the MLflow mirror."""
+"""What is on disk: run folders, the trace store, and the budgets' accounts."""

@@ -11,7 +11,13 @@ from autotune.method.records import Record
 ID, INT, FLOAT, TEXT, FLAG = pa.uint64(), pa.int64(), pa.float64(), pa.large_string(), pa.bool_()
 
 # Columns and fields whose name on disk is fixed by the format, by their name in the code.
-STORED_NAMES = {"problem": "slot", "voters": "seats", "max_passing_error": "bar"}
+STORED_NAMES = {
+    "canonical_id": "slot",
+    "voters": "seats",
+    "max_passing_error": "bar",
+    "skip_settled": "skip_owned",
+    "rank_shard_size": "shard",
+}
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -27,7 +33,7 @@ TABLES: dict[str, pa.Schema] = {
     "validation": _PROMPTS,
     "certificate": _PROMPTS,
     "owned": _PROMPTS,
-    "sides": _schema(problem=ID, side=TEXT),
+    "sides": _schema(canonical_id=ID, side=TEXT),
     "ranks": _schema(position=INT, id=ID, key=ID, consulted=INT, rank=INT, **_COSTS),
     "selected": _schema(position=INT, id=ID, key=ID),
     "retries": _schema(key=ID, **_INPUT, trace=TEXT, **_COSTS),

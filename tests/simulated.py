@@ -8,6 +8,7 @@ from autotune.config import Config
 from autotune.curricula import build_curriculum
 from autotune.method import certificate
 from autotune.method.history import History
+from autotune.method.moves import next_move
 from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
 
 FILES = {"prompts": {"path": "p.jsonl"}, "teacher": {"kind": "recorded"}, "student": {"kind": "transformer"}}
@@ -34,9 +35,7 @@ class Simulated:
 
     def next(self):
         history = self.history
-        return certificate.due_look(history) or build_curriculum(history.config, history.first_config.epsilon).next(
-            history
-        )
+        return next_move(history, build_curriculum(history.config, history.first_config.epsilon))
 
     def round(self, plan, n_wrong=None, n_served=None, fitted=True, err_j=0.1):
         """Carry out a plan. Every prompt that it selects gets a trace."""

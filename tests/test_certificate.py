@@ -13,7 +13,7 @@ import autotune
 from autotune import draws
 from autotune.commands.export import export_pyfunc
 from autotune.method.bounds import upper_bound
-from autotune.prompts.distinct import problem_ids
+from autotune.prompts.distinct import canonical_ids
 from autotune.services.watcher import Watcher
 from autotune.storage.run import Run
 
@@ -184,5 +184,5 @@ def test_many_groups_that_one_prompt_joins_are_refused():
 
 def test_the_rule_for_spellings_is_that_of_stored_runs():
     spellings = pl.Series(["Sort: 1 2 34?", " sort :1  2\n34 。", "Sort: 1 23 4?", "Sort: 1 2 34)"])
-    first, second, *others = problem_ids(spellings, ignore_spelling=True)
+    first, second, *others = canonical_ids(spellings, ignore_spelling=True)
     assert first == second == draws.hash64(b"SORT:1_2_34") and first not in others

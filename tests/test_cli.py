@@ -140,10 +140,11 @@ def test_the_docs_python_runs(monkeypatch):
         assert [row["work_pool_name"] for row in httpx.post(f"{api}/deployments/filter", json={}).json()] == ["gpu"]
 
 
-@pytest.mark.parametrize("choices", [[], ["method=toy-method", 'verifier={kind="toy-verifier"}']])
-def test_the_extensions_that_the_docs_show_make_a_run(choices, monkeypatch):
+@pytest.mark.parametrize(("method", "n_cot"), [("FilterOnce", 60), ("FirstFifty", 50)])
+@pytest.mark.parametrize("choices", [[], ['verifier={kind="toy-verifier"}']])
+def test_the_extensions_that_the_docs_show_make_a_run(method, n_cot, choices, monkeypatch):
     Path("mine.py").write_text("\n".join(snippets_in("extending.md")))
-    monkeypatch.setitem(registry.METHODS, "toy-method", "mine:FilterOnce")
+    monkeypatch.setitem(registry.METHODS, "toy-method", f"mine:{method}")
     monkeypatch.setitem(registry.VERIFIERS, "toy-verifier", "mine:AnyOrder")
     rows = [{"question": f"zebra {i}", "words": f"{i} zebra", "answer": f"zebra {i}"} for i in range(100)]
     config = {
@@ -152,6 +153,6 @@ def test_the_extensions_that_the_docs_show_make_a_run(choices, monkeypatch):
         "student": {"kind": "python", "class": "mine:Lookup"},
         "verifier": {"kind": "python", "function": "mine:check"},
     }
-    result = run(config, "epsilon=0.3", *choices)
-    assert (result.n_cot, result.eta, result.error) == (60, 0, 1)  # every trace is kept, and a table learns no rule
+    result = run(config, "epsilon=0.3", "method=toy-method", *choices)
+    assert (result.n_cot, result.eta, result.error) == (n_cot, 0, 1)  # every trace is kept, and a table learns no rule
     assert autotune.audit(result.path, run_code=True).failures == []

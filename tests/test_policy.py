@@ -3,6 +3,7 @@
 import pytest
 from simulated import Simulated, fire
 
+from autotune.errors import AutoTuneError
 from autotune.method import certificate
 from autotune.method.bounds import upper_bound
 from autotune.method.records import Edition, Look, Plan, Stop
@@ -198,3 +199,9 @@ def test_a_few_new_rows_do_not_restart_a_run_that_has_given_up(settings, reason)
     for _ in range(3):
         assert (night(run, 201).history.stop.reason, run.history.total("n_cot")) == (reason, n_cot)
     assert night(run, 300).history.total("n_cot") > n_cot
+
+
+def test_a_stop_without_a_look_is_refused_before_it_is_recorded(monkeypatch):
+    monkeypatch.setattr("autotune.curricula.growing.Uniform.next", lambda self, history: Stop("phases_done", 0))
+    with pytest.raises(AutoTuneError, match=r"certificate\.conclude"):
+        Simulated().prompts().next()

@@ -17,7 +17,7 @@ from autotune.errors import RecordError
 from autotune.files import digest, digests
 from autotune.homes import home
 from autotune.method.records import Configured, code_of
-from autotune.prompts.distinct import problem_ids
+from autotune.prompts.distinct import canonical_ids
 from autotune.results.notes import RENEWED
 from autotune.services.mlflow_mirror import MlflowMirror, points_of
 from autotune.steps.preparing import current_versions
@@ -166,7 +166,9 @@ def _notes(run: Run) -> Iterator[str]:
         if certificate.look.renewed_delta:
             yield f"Look {certificate.look.number} renewed delta, as format 1 did. {RENEWED}"
     if run.editions and run.config.prompts and not run.history.edition.ignores_spelling:
-        pool, held_out = (problem_ids(run.editions[-1].table(side)["prompt"], True) for side in ("pool", "certificate"))
+        pool, held_out = (
+            canonical_ids(run.editions[-1].table(side)["prompt"], True) for side in ("pool", "certificate")
+        )
         if n_leaked := held_out.is_in(pool.implode()).sum():
             yield (
                 f"{n_leaked:,} certificate prompts are also in the pool in another spelling, so the bound may be too "

@@ -14,6 +14,7 @@ from autotune.config import Config
 from autotune.errors import InputError
 from autotune.method import certificate
 from autotune.method.changes import changed_keys
+from autotune.method.moves import next_move
 from autotune.method.ranking import acceptance_draws, undecided
 from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
 from autotune.method.voting import GreedyRule
@@ -57,7 +58,7 @@ class Decisions(StepCheck):
                 self._scored()
             case _:
                 require(certificate.has_work(history), "record", "a run that has stopped goes on only after a change")
-                move = inputs.next_move(self.run)
+                move = inputs.step_of(self.run, next_move(history, self.run.components.curriculum))
                 self.require_record(move.record, "the curriculum and the certificate's policy must lead to this move")
                 if isinstance(record, Look):
                     self.require_table("look", move.tables["look"], "a look must take the certificate prompts")

@@ -28,7 +28,7 @@ from autotune.method.records import (
     Trained,
 )
 from autotune.prompts import split
-from autotune.prompts.distinct import identify, problem_ids, text_ids
+from autotune.prompts.distinct import canonical_ids, row_ids, text_ids
 from autotune.prompts.edition import fingerprint_of
 from autotune.prompts.enlarging import used_prompts
 from autotune.sources.trace_set import NOT_A_REPLY
@@ -90,18 +90,18 @@ class Invariants(StepCheck):
         run = self.run
         require(record.number == len(run.editions), "record", "editions must be numbered in order")
         sides, sets = self.step.table("sides"), dict[str, pl.DataFrame]()
-        require(sides["problem"].is_unique().all(), "sides", "no prompt may be on two sides")
+        require(sides["canonical_id"].is_unique().all(), "sides", "no prompt may be on two sides")
         for name in ("pool", "validation", "certificate", "owned"):
             rows = self.step.table(name)
             rows = rows.with_columns(
-                text_id=text_ids(rows["prompt"]), problem=problem_ids(rows["prompt"], record.ignores_spelling)
+                text_id=text_ids(rows["prompt"]), canonical_id=canonical_ids(rows["prompt"], record.ignores_spelling)
             )
             side = "pool" if name == "owned" else name
             require(len(rows) == getattr(record, f"n_{name}"), name, "its size must be the recorded one")
-            on_side = sides.filter(side=side)["problem"].implode()
-            require(rows["problem"].is_in(on_side).all(), name, "no prompt may be on two sides")
+            on_side = sides.filter(side=side)["canonical_id"].implode()
+            require(rows["canonical_id"].is_in(on_side).all(), name, "no prompt may be on two sides")
             if name != "owned":
-                require((identify(rows) == rows["id"]).all(), name, "each id must follow from its row's content")
+                require((row_ids(rows) == rows["id"]).all(), name, "each id must follow from its row's content")
                 is_given = name == "certificate" and run.config.prompts and run.config.prompts.holdout
                 by_hash = split.sides_of(rows["unit"], record.thresholds, record.enlarged_from)
                 require(is_given or (by_hash == side).all(), name, "each side must follow from the hash")
@@ -115,11 +115,11 @@ class Invariants(StepCheck):
         run, before = self.run, self.run.history.edition
         rule = "the split must stay frozen"
         self.require_fields(rule, thresholds=before.thresholds, ignores_spelling=before.ignores_spelling)
-        moved = run.editions[-1].table("sides").join(sides, on=["problem", "side"], how="anti")
+        moved = run.editions[-1].table("sides").join(sides, on=["canonical_id", "side"], how="anti")
         if record.enlarged_from < before.enlarged_from:
-            used = problem_ids(used_prompts(run)["prompt"], record.ignores_spelling).implode()
-            now_held_out = pl.col("problem").is_in(sides.filter(side="certificate")["problem"].implode())
-            moved = moved.filter(~((pl.col("side") == "pool") & now_held_out & ~pl.col("problem").is_in(used)))
+            used = canonical_ids(used_prompts(run)["prompt"], record.ignores_spelling).implode()
+            now_held_out = pl.col("canonical_id").is_in(sides.filter(side="certificate")["canonical_id"].implode())
+            moved = moved.filter(~((pl.col("side") == "pool") & now_held_out & ~pl.col("canonical_id").is_in(used)))
         require(moved.is_empty(), "sides", "only a prompt that was never used may change sides, to the certificate's")
 
     def _ranked(self) -> None:

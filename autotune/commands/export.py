@@ -16,6 +16,7 @@ from autotune.config.user_code import load_object
 from autotune.errors import InputError
 from autotune.files import atomic
 from autotune.method.records import Plan
+from autotune.method.voting import GreedyRule
 from autotune.results.notes import all_traces
 from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.sources.judging import judge
@@ -132,7 +133,7 @@ def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:
     instead = "Export it with --pyfunc DIR: an MLflow model that answers as `predict` does."
     if not isinstance(run.config.student, students.NeuralConfig):
         raise InputError(f"A {run.config.student.kind} student is not a Hugging Face model. {instead}")
-    if len(predictor.folders) > 1 or run.config.method == "autotune-stochastic":
+    if len(predictor.folders) > 1 or not isinstance(predictor.components.curriculum.rule, GreedyRule):
         raise InputError(f"This run's model is a vote of {len(predictor.members)}, which is not one folder. {instead}")
     [source] = predictor.folders.values()
     is_adapter = not merged and isinstance(run.config.student, students.HuggingFaceConfig)

@@ -8,7 +8,7 @@ import polars as pl
 from autotune.config.registry import VERIFIERS
 from autotune.config.run import VerifierConfig
 from autotune.errors import InputError
-from autotune.prompts.cells import ROW
+from autotune.prompts.formats.rows import ROW
 from autotune.prompts.sheet import Sheet
 from autotune.storage import tables
 from autotune.types import Verdict

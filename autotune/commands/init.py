@@ -8,8 +8,8 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.method.bounds import most_wrong
 from autotune.method.certificate import look_delta
-from autotune.prompts.cells import fold
 from autotune.prompts.distinct import text_ids
+from autotune.prompts.formats.rows import fold
 from autotune.prompts.sheet import Sheet
 from autotune.verifiers import fitting_kind
 

@@ -14,5 +14,5 @@ VERIFIERS = {
     "number": "autotune.verifiers.simple:Number",
     "math": "autotune.verifiers.isolated:Math",
     "choice": "autotune.verifiers.simple:Choice",
-    "python": "autotune.verifiers.isolated:Function",
+    "python": "autotune.verifiers.isolated:FunctionVerifier",
 }

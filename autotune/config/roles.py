@@ -15,7 +15,7 @@ from autotune.config.base import (
 
 if TYPE_CHECKING:
     from autotune.components import Components
-    from autotune.protocols import Generator
+    from autotune.protocols import TraceWriter
 
 FLOOR_TOLERANCE = 1e-6  # in logs: a trace of probability exactly 1/coverage must pass
 
@@ -48,7 +48,7 @@ class SourceConfig(Section):
     needs_recorded_trace: ClassVar[bool] = False
 
     @abstractmethod
-    def build(self, components: "Components") -> "Generator": ...
+    def build(self, components: "Components") -> "TraceWriter": ...
 
     @property
     def label(self) -> str:
@@ -113,7 +113,7 @@ class Reference(SourceConfig):
     coverage: Annotated[float, Field(ge=1)] | None = None
     """C_seq. When given, a trace is kept only if its probability is at least 1/coverage."""
     early_stop: bool = True
-    """Stop at a prompt's first keeper. False is Algorithm 4 as written."""
+    """Stop at a prompt's first verified trace. False is Algorithm 4 as written."""
     rollouts: Count | None = None
     """The most rollouts for one prompt. Default: Algorithm 4's m with `coverage`, otherwise 16."""
 

@@ -154,28 +154,31 @@ class Config(Section):
         return self.budget.account or self.name
 
     @model_validator(mode="after")
-    def _sections_fit(self) -> Self:
-        files, builtin = self.prompts is not None, self.problem is not None
-        table = isinstance(self.student, TableConfig)
-        faults = {
-            "give either [prompts], for your own file, or [problem], for a built-in one": files == builtin,
-            "give [teacher] or [reference], not both": self.teacher and self.reference,
-            "[prompts] needs a source of traces: add [teacher] or [reference]": files
-            and not (self.teacher or self.reference),
-            "[problem] brings its own teacher and verifier: remove [teacher] and [verifier]": builtin
-            and (self.teacher or self.verifier != VerifierConfig()),
-            'the "builtin" reference serves a [problem] only: choose another kind': files
-            and isinstance(self.reference, BuiltinReference),
-            'the "table" student learns the automaton only: choose "huggingface" or "transformer"': table
-            and not isinstance(self.problem, AutomatonConfig),
-            'the "table" student learns from reasoning, and "answer-only" has none: choose "transformer"': table
-            and isinstance(self.source, GoldAnswers),
-            "budget.traces bounds a teacher: with [reference], set budget.rollouts": self.reference
-            and self.budget.traces is not None,
-            "budget.rollouts bounds a [reference]: with a teacher, set budget.traces": not self.reference
-            and self.budget.rollouts is not None,
-        }
-        for message, broken in faults.items():
-            if broken:
-                raise ValueError(message)
+    def _prompts_have_a_source(self) -> Self:
+        if (self.prompts is None) == (self.problem is None):
+            raise ValueError("give either [prompts], for your own file, or [problem], for a built-in one")
+        if self.teacher and self.reference:
+            raise ValueError("give [teacher] or [reference], not both")
+        if self.prompts and not (self.teacher or self.reference):
+            raise ValueError("[prompts] needs a source of traces: add [teacher] or [reference]")
+        if self.problem and (self.teacher or self.verifier != VerifierConfig()):
+            raise ValueError("[problem] brings its own teacher and verifier: remove [teacher] and [verifier]")
+        if self.prompts and isinstance(self.reference, BuiltinReference):
+            raise ValueError('the "builtin" reference serves a [problem] only: choose another kind')
+        return self
+
+    @model_validator(mode="after")
+    def _student_fits(self) -> Self:
+        if isinstance(self.student, TableConfig) and not isinstance(self.problem, AutomatonConfig):
+            raise ValueError('the "table" student learns the automaton only: choose "huggingface" or "transformer"')
+        if isinstance(self.student, TableConfig) and isinstance(self.source, GoldAnswers):
+            raise ValueError('the "table" student learns from reasoning, and "answer-only" has none: choose another')
+        return self
+
+    @model_validator(mode="after")
+    def _budget_fits(self) -> Self:
+        if self.reference and self.budget.traces is not None:
+            raise ValueError("budget.traces bounds a teacher: with [reference], set budget.rollouts")
+        if not self.reference and self.budget.rollouts is not None:
+            raise ValueError("budget.rollouts bounds a [reference]: with a teacher, set budget.traces")
         return self

@@ -26,7 +26,7 @@ from autotune.config.roles import Reference, SourceConfig, Teacher
 
 if TYPE_CHECKING:
     from autotune.components import Components
-    from autotune.protocols import Generator
+    from autotune.protocols import TraceWriter
 
 
 # Kinds
@@ -95,7 +95,7 @@ class OpenAI(Paid, Chat):
             raise ValueError(f"extra must not set {', '.join(sorted(owned))}: the cost of a request depends on it")
         return self
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.paid.server import Server
 
         return Server(self, components.config.budget, components.default_template)
@@ -132,7 +132,7 @@ class HuggingFace(Chat, NamesModel):
     device: Device = "auto"
     """`auto` is CUDA when present."""
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.huggingface import LocalModel
 
         return LocalModel(self, components.identities[self.role], components.default_template)
@@ -155,7 +155,7 @@ class Function(Paid):
     concurrency: Count = 1
     """The most calls at once, each on a thread."""
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.paid.function import UserFunction
 
         return UserFunction(self, components.config.budget, components.config.folder, components.identities[self.role])
@@ -171,7 +171,7 @@ class Function(Paid):
 class GoldAnswers(SourceConfig):
     kind: Literal["answers"]
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import GoldAnswerWriter
 
         return GoldAnswerWriter()
@@ -196,7 +196,7 @@ class RecordedTeacher(SourceConfig):
     trace: str | None = None
     """The column of traces. The usual names are found unaided."""
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import Recorded
 
         return Recorded()
@@ -208,7 +208,7 @@ class BuiltinTeacher(SourceConfig):
     kind: Literal["builtin"] = "builtin"
     slips: bool
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import ProblemTeacher
 
         return ProblemTeacher(components.problem, components.config.seed)
@@ -236,7 +236,7 @@ class SelfReference(Reference):
 
     kind: Literal["self"]
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import OwnRollouts
 
         return OwnRollouts(components.models, components.config.seed, components.writer)
@@ -251,7 +251,7 @@ class BuiltinReference(Reference):
     uncovered: Share = 0.0
     """The share of prompts on which the right trace has no probability at all."""
 
-    def build(self, components: "Components") -> "Generator":
+    def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import ProblemReference
 
         return ProblemReference(components.problem, components.config.seed, self.coverage, self.uncovered)

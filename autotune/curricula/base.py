@@ -23,11 +23,11 @@ class Curriculum(ABC):
 
     @abstractmethod
     def next(self, history: History) -> Move:
-        """Another round; or a look or a stop, which `autotune.method.certificate` makes."""
+        """Another round. To end the run, return `certificate.conclude`, which looks first and then stops."""
 
-    @abstractmethod
     def pool_size(self) -> int:
         """How many prompts a built-in problem should offer."""
+        return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))
 
     def notes(self, history: History) -> list[str]:
         """What the user should know about this run's course."""
@@ -37,7 +37,9 @@ class Curriculum(ABC):
 def source_stop(history: History) -> StopReason | None:
     """Why nothing more can be bought. After a change of config or prompts, the source is tried again."""
     halts = [round.queried.halt for round in history.rounds[history.changed_at :] if round.queried.halt]
-    return halts[-1] if halts else "budget" if history.allowance() == 0 else None
+    if halts:
+        return halts[-1]
+    return "budget" if history.allowance() == 0 else None
 
 
 def affordable(history: History, quota: int) -> int:

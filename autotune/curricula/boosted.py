@@ -31,7 +31,7 @@ class AutoTune(Curriculum):
 
     def next(self, history: History) -> Move:
         is_loosened = self.config.epsilon > self.first_epsilon
-        if certificate.is_settled(history) and (is_loosened or not history.current):
+        if certificate.is_settled(history) and (is_loosened or not history.rounds_on_edition):
             return certificate.stop(history)
         phases = self._phases(history)
         done, quota, wanted = self._progress(history, phases)
@@ -46,7 +46,7 @@ class AutoTune(Curriculum):
         quota = affordable(history, wanted or quota)
         rate = phases[-1][-1].measured.p_j if phases else 1.0
         shard = shard_size(history, quota, rate, screened=bool(plan.judges))
-        return replace(plan, round=len(history.rounds), quota=quota, shard=shard)
+        return replace(plan, round=len(history.rounds), quota=quota, rank_shard_size=shard)
 
     def pool_size(self) -> int:
         return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
@@ -64,7 +64,7 @@ class AutoTune(Curriculum):
 
     def _phases(self, history: History) -> list[Phase]:
         """This generation's: k is fixed, so changed prompts start a fresh ensemble."""
-        return [list(rounds) for _, rounds in groupby(history.current, key=lambda round: round.plan.phase)]
+        return [list(rounds) for _, rounds in groupby(history.rounds_on_edition, key=lambda round: round.plan.phase)]
 
     def _progress(self, history: History, phases: list[Phase]) -> tuple[list[Phase], int, int]:
         """The finished phases, the quota so far, and how many more prompts the open phase wants."""
@@ -109,7 +109,7 @@ class AutoTune(Curriculum):
             length=end - start,
             judges=voters,
             accept=self.weights.acceptance(self.k, j),
-            skip_owned=False,
+            skip_settled=False,
             base=max(voters, default=UNTRAINED) if carry else UNTRAINED,
             since=None if carry else len(history.rounds),
             fallback=best,

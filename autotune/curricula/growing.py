@@ -60,11 +60,8 @@ class Uniform(Curriculum):
     def quota(self, history: History, n_asked: int) -> int:
         return max(history.configured.first_quota // 2, 1, math.ceil(n_asked * self.growth))
 
-    def pool_size(self) -> int:
-        return max(math.ceil(1000 / self.config.epsilon), 2 * (self.config.weak_size or 0))
-
     def next(self, history: History) -> Move:
-        rounds = history.current
+        rounds = history.rounds_on_edition
         if not rounds:
             return self._on_new_prompts(history)
         if look := certificate.promising_look(history):
@@ -99,7 +96,9 @@ class Uniform(Curriculum):
             round=len(history.rounds),
             phase=history.next_phase,
             edition=history.edition.number,
-            start=history.current[-1].queried.cursor % history.edition.n_pool if history.current else 0,
+            start=history.rounds_on_edition[-1].queried.cursor % history.edition.n_pool
+            if history.rounds_on_edition
+            else 0,
             base=model,
             fallback=model,
             max_passing_error=certificate.max_passing_error(history),
@@ -120,7 +119,7 @@ class Uniform(Curriculum):
             plan,
             quota=quota,
             length=history.edition.n_pool,
-            shard=shard_size(history, quota, error, screened=bool(judges)),
+            rank_shard_size=shard_size(history, quota, error, screened=bool(judges)),
             judges=judges,
             accept=(1.0, 0.0) if judges else (1.0,),
             retries=retries,
@@ -138,7 +137,7 @@ class Uniform(Curriculum):
         return _gain(before, after) > 1 or last.n_traces >= max(1, 2 * after.n_traces)
 
     def _reason_to_stop(self, history: History) -> StopReason | None:
-        rounds = history.current
+        rounds = history.rounds_on_edition
         purchases = [round for round in rounds if round.plan.quota]
         if not purchases and _gave_up_for_good(history):
             return history.stops[-1].reason
@@ -171,6 +170,6 @@ class Counterexample(Uniform):
 
     def retries(self, history: History) -> int:
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
-        rounds = history.current
+        rounds = history.rounds_on_edition
         is_fit = rounds[-1].measured.error < 1 / 4 and not _is_stalled(rounds, 2)
         return history.configured.retries if is_fit and self.config.source.allows_retries else 0

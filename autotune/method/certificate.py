@@ -216,7 +216,7 @@ def _new_look(history: History, members: Members) -> Look:
         n_holdout=history.edition.n_certificate + history.edition.n_unscorable,
         n_unscorable=history.edition.n_unscorable,
         epsilon=config.epsilon,
-        phase=history.rounds[-1].plan.phase if history.current else history.next_phase,
+        phase=history.rounds[-1].plan.phase if history.rounds_on_edition else history.next_phase,
     )
 
 

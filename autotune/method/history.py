@@ -123,7 +123,7 @@ class History:
         return self.editions[-1]
 
     @property
-    def current(self) -> list[Round]:
+    def rounds_on_edition(self) -> list[Round]:
         """The rounds on today's prompts."""
         return [round for round in self.rounds if round.plan.edition == self.edition.number]
 

@@ -77,13 +77,13 @@ class Plan:
     round: int
     phase: int
     edition: int
-    quota: int = 0
+    quota: int = 0  # prompts to accept
     start: int = 0  # screen `length` prompts from this position of the pool, wrapping at its end
     length: int = 0
-    shard: int = 1
+    rank_shard_size: int = 1  # prompts to rank at a time
     judges: tuple[int, ...] = ()  # a prompt's rank is the number of these models that get it right
     accept: tuple[float, ...] = (1.0,)
-    skip_owned: bool = True
+    skip_settled: bool = True  # pass over prompts that have a trace, or have been given up on
     base: int = UNTRAINED  # training starts from this model
     since: int | None = None  # train on what was selected from this round on; None: on every trace
     train_more: bool = False  # train even with no new trace

@@ -43,7 +43,7 @@ def text_ids(prompts: pl.Series) -> pl.Series:
     return hashes(prompts.str.strip_chars().str.replace_all("[\u00a0\u202f]", " ").str.normalize("NFC"))
 
 
-def problem_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
+def canonical_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
     """Names what must stay on one side of the split: a prompt, in any letter case, spacing or final punctuation."""
     if not ignore_spelling:
         return text_ids(prompts)
@@ -67,13 +67,13 @@ def read_prompts(path: Path, config: Config, verifier: Verifier, recorded: Recor
     rows = rows.with_columns(
         extra=extra, text_id=text_ids(rows["prompt"]), group=sheet.text(sheet.column("group")).str.strip_chars()
     )
-    rows = rows.with_columns(id=identify(rows))
+    rows = rows.with_columns(id=row_ids(rows))
     _refuse_conflicts(sheet, rows, verifier)
     _check_golds(sheet, rows, config.verifier.kind, verifier)
     return rows
 
 
-def identify(rows: pl.DataFrame) -> pl.Series:
+def row_ids(rows: pl.DataFrame) -> pl.Series:
     """An edit of a row's answer or trace makes it another row."""
     parts = (pl.col(name).cast(pl.String).fill_null("") for name in ("text_id", "answer", "trace", "extra"))
     return hashes(rows.select(pl.concat_str(parts, separator="\x1f")).to_series())

@@ -16,7 +16,7 @@ from autotune.method import certificate
 from autotune.method.history import History
 from autotune.method.records import Measured, Ranked
 from autotune.prompts import split
-from autotune.prompts.distinct import problem_ids, text_ids
+from autotune.prompts.distinct import canonical_ids, text_ids
 from autotune.prompts.edition import NewEdition, fingerprint_of
 from autotune.storage.run import Run
 
@@ -56,8 +56,8 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
     edition, stored = new_edition
     pool, owned = stored["pool"], stored["owned"]
     used = pl.concat([used, owned.select("prompt", "unit")])
-    problems = problem_ids(pool["prompt"], edition.ignores_spelling)
-    is_used = problems.is_in(problem_ids(used["prompt"], edition.ignores_spelling).implode()).to_numpy()
+    canonical = canonical_ids(pool["prompt"], edition.ignores_spelling)
+    is_used = canonical.is_in(canonical_ids(used["prompt"], edition.ignores_spelling).implode()).to_numpy()
     unit_draws = split.split_draws(pool["unit"])
     # A prompt's unit changes when its group is joined to another, so both its draws count.
     lowest = max(
@@ -75,7 +75,7 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
         "text_id"
     )
     sets = {"pool": pool.filter(~is_taken), "validation": stored["validation"], "certificate": held_out}
-    has_moved = pl.col("problem").is_in(problems.filter(is_taken).implode())
+    has_moved = pl.col("canonical_id").is_in(canonical.filter(is_taken).implode())
     sides = stored["sides"].with_columns(side=pl.when(has_moved).then(pl.lit("certificate")).otherwise("side"))
     edition = replace(
         edition,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import polars as pl
 
 from autotune.errors import InputError
-from autotune.prompts.cells import JSON_PREFIX, fold, read_cells
+from autotune.prompts.cells import read_cells
+from autotune.prompts.formats.rows import JSON_PREFIX, fold
 from autotune.storage import tables
 from autotune.types import Input, Messages
 from autotune.verifiers.extract import stated

@@ -14,14 +14,16 @@ _SALT = draws.key("split")  # the same for every run, so that runs on one file h
 
 
 def with_units(rows: pl.DataFrame) -> pl.DataFrame:
-    """A unit stays on one side. It is a problem or a group; groups that share a problem are one unit."""
+    """A unit stays on one side. It is a prompt or a group; groups that share a prompt are one unit."""
     if rows["group"].is_null().all():
-        return rows.with_columns(unit=pl.col("problem"))
+        return rows.with_columns(unit=pl.col("canonical_id"))
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    groups = hashes("group\x1f" + rows["group"].fill_null("")).zip_with(rows["group"].is_not_null(), rows["problem"])
-    nodes, ends = np.unique(np.concatenate([rows["problem"].to_numpy(), groups.to_numpy()]), return_inverse=True)
+    groups = hashes("group\x1f" + rows["group"].fill_null("")).zip_with(
+        rows["group"].is_not_null(), rows["canonical_id"]
+    )
+    nodes, ends = np.unique(np.concatenate([rows["canonical_id"].to_numpy(), groups.to_numpy()]), return_inverse=True)
     edges = coo_array((np.ones(len(rows), bool), ends.reshape(2, -1)), shape=(len(nodes),) * 2)
     component = connected_components(edges, directed=False)[1][ends[: len(rows)]]
     rows = rows.with_columns(unit=groups, component=component)
@@ -36,7 +38,7 @@ def refuse_joined_groups(rows: pl.DataFrame) -> None:
     sizes = grouped.group_by("unit").agg(n=pl.col("group").n_unique()).sort("n", "unit")
     if len(sizes) and (n_joined := sizes["n"][-1]) > max(20, grouped["group"].n_unique() / 20):
         joined = grouped.filter(unit=sizes["unit"][-1])
-        shared = joined.sort(pl.col("group").n_unique().over("problem"), "text_id")["prompt"][-1]
+        shared = joined.sort(pl.col("group").n_unique().over("canonical_id"), "text_id")["prompt"][-1]
         raise InputError(
             f"{n_joined:,} groups are joined by prompts that they share, such as {shared!r:.80}, and would count as "
             "one. Remove the shared prompts, or choose another prompts.group."
@@ -72,7 +74,7 @@ def sides_of(units: pl.Series, thresholds: tuple[float, ...], enlarged_from: flo
 
 def keeping_sides(rows: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
     """Leave out each unit in which a prompt would change sides, as when a new row joins two groups."""
-    before = rows.select("unit", "side", "problem").join(earlier, on="problem", suffix="_before")
+    before = rows.select("unit", "side", "canonical_id").join(earlier, on="canonical_id", suffix="_before")
     return rows.filter(~pl.col("unit").is_in(before.filter(pl.col("side") != pl.col("side_before"))["unit"].implode()))
 
 

@@ -53,8 +53,8 @@ def prompt_notes(edition: Edition) -> Iterator[str]:
 
 def all_traces(run: Run) -> pl.LazyFrame:
     """Every reply, with its prompt and phase."""
-    columns = {**tables.SCHEMAS["traces"], **tables.SCHEMAS["provenance"], "prompt": pl.String, "phase": pl.Int64}
-    parts = [pl.LazyFrame(schema=columns)]
+    empty = pl.LazyFrame(schema={**tables.SCHEMAS["traces"], **tables.SCHEMAS["provenance"]})
+    parts = [empty.with_columns(prompt=pl.lit(None, pl.String), phase=pl.lit(None, pl.Int64))]
     for round in run.history.rounds:
         if round.queried.n_asked:
             step = run.by_round[round.plan.round, Queried]
@@ -77,17 +77,7 @@ def other_runs(run: Run, look: Step) -> list[str]:
 def _source(run: Run) -> Iterator[str]:
     history, role = run.history, run.config.source.role
     if history.stop and history.stop.reason == "source_failing":
-        rejected = all_traces(run).filter(pl.col("outcome") != "kept").collect()
-        counts = (
-            rejected.group_by("outcome").agg(pl.col("n_replies").sum()).sort("n_replies", "outcome", descending=True)
-        )
-        yield f"The {role}'s replies nearly all fail: {', '.join(f'{n:,} {o}' for o, n in counts.iter_rows())}."
-        for row in rejected.unique("key", keep="last", maintain_order=True).tail(3).iter_rows(named=True):
-            yield f"Example ({row['outcome']}): {row['prompt'][:160]!r} got {row['cause'] or row['text'][-200:]!r}."
-        if counts["outcome"][0] == "rejected":
-            yield "The server turned most away. If that was for their length, lower max_tokens and run again."
-        if counts["outcome"][0] == "cut_off":
-            yield "Most were cut off. Raise max_tokens and run again: only those are bought again."
+        yield from _why_replies_fail(run)
     elif history.total("n_uncovered") and (n_uncovered := len(run.trace_set.uncovered)):
         yield (
             f"{n_uncovered:,} prompts got no verified trace from the {role}, and are not tried again. Their gold "
@@ -106,6 +96,18 @@ def _source(run: Run) -> Iterator[str]:
             yield f"Traces by {role}: {', '.join(f'{n:,} from {writer}' for writer, n in writers.items())}."
     if run.config.source.lacks_prices and history.total("n_paid") and not history.total("usd"):
         yield f"No prices are set ({role}.usd_per_mtok), so dollars are shown as 0."
+
+
+def _why_replies_fail(run: Run) -> Iterator[str]:
+    rejected, role = all_traces(run).filter(pl.col("outcome") != "kept").collect(), run.config.source.role
+    counts = rejected.group_by("outcome").agg(pl.col("n_replies").sum()).sort("n_replies", "outcome", descending=True)
+    yield f"The {role}'s replies nearly all fail: {', '.join(f'{n:,} {o}' for o, n in counts.iter_rows())}."
+    for row in rejected.unique("key", keep="last", maintain_order=True).tail(3).iter_rows(named=True):
+        yield f"Example ({row['outcome']}): {row['prompt'][:160]!r} got {row['cause'] or row['text'][-200:]!r}."
+    if counts["outcome"][0] == "rejected":
+        yield "The server turned most away. If that was for their length, lower max_tokens and run again."
+    if counts["outcome"][0] == "cut_off":
+        yield "Most were cut off. Raise max_tokens and run again: only those are bought again."
 
 
 def _student(run: Run) -> Iterator[str]:

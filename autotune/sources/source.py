@@ -1,7 +1,7 @@
-"""Ask for replies until each prompt has a keeper or has had its tries.
+"""Ask for replies until each prompt has a verified trace or has had its tries.
 
 With a teacher that is a paid query and a retry or two. With a reference it is Algorithm 4, which
-departs from the paper in one way by default: a prompt is left at its first keeper.
+departs from the paper in one way by default: a prompt is left at its first verified trace.
 """
 
 from collections import deque
@@ -12,7 +12,7 @@ from typing import Literal
 from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
 from autotune.method.bounds import upper_bound
-from autotune.protocols import Generator, RoundContext, Verifier
+from autotune.protocols import RoundContext, TraceWriter, Verifier
 from autotune.sources.judging import Judged, judge
 from autotune.sources.trace_set import NOT_A_REPLY, NOT_A_TRY, Asked, State, Trace, TraceSet
 from autotune.types import Prompt, Reply, Request
@@ -34,7 +34,7 @@ class Delivery:
 @dataclass
 class Source:
     settings: SourceConfig
-    generator: Generator
+    generator: TraceWriter
     verifier: Verifier
     writer: str
     delta: float

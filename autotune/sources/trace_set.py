@@ -79,8 +79,8 @@ class TraceSet:
     uncovered: set[int] = field(default_factory=set)
     deferred: set[int] = field(default_factory=set)
     first_limited: dict[int, int] = field(default_factory=dict)  # the first sample that met one of the source's limits
-    recent: deque[bool] = field(default_factory=lambda: deque(maxlen=200))  # whether each prompt gave a keeper
-    answers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))  # of the latest keepers
+    recent: deque[bool] = field(default_factory=lambda: deque(maxlen=200))  # whether each prompt gave a trace
+    answers: deque[str] = field(default_factory=lambda: deque(maxlen=1000))  # of the latest traces
 
     def add(self, asked: Iterable[Asked], traces: Iterable[Trace]) -> None:
         for prompt in asked:

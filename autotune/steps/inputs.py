@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 import polars as pl
 
-from autotune.method import certificate
+from autotune.curricula import Move
 from autotune.method.records import UNTRAINED, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
 from autotune.steps.examples import TrainingSet, every_trace, phase_sample
 from autotune.steps.measuring import Validation
@@ -21,9 +21,8 @@ def workbench_of(run: Run) -> Workbench:
     return Workbench(run.components, run.prompts, run.trace_set)
 
 
-def next_move(run: Run) -> StepOutput:
-    """A round, a look at the certificate, or a stop. It is recorded before anything is done about it."""
-    move = certificate.due_look(run.history) or run.components.curriculum.next(run.history)
+def step_of(run: Run, move: Move) -> StepOutput:
+    """A move as it is recorded, before anything is done about it. A look names its prompts."""
     if not isinstance(move, Look):
         return StepOutput(move)
     prompts = run.identifiers("certificate").select(pl.int_range(pl.len()).alias("position"), "id", "unit")
@@ -94,7 +93,7 @@ def to_measure(run: Run, plan: Plan) -> Validation:
 
 def earlier_measurements(run: Run, models: Collection[int]) -> dict[int, pl.DataFrame]:
     """How these models did on today's validation prompts, each in the round that scored it on the most."""
-    rounds = sorted(run.history.current, key=lambda round: round.measured.n_scored)
+    rounds = sorted(run.history.rounds_on_edition, key=lambda round: round.measured.n_scored)
     steps = {r.trained.model: run.by_round[r.plan.round, Measured] for r in rounds if r.trained.model in models}
     return {model: _answers(step) for model, step in steps.items()}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune import draws
-from autotune.components import Components, identify
+from autotune.components import Components, pinned_identities
 from autotune.config import Config
 from autotune.files import digest
 from autotune.method import certificate
@@ -44,7 +44,11 @@ def prepare(
     """Adds no step and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
     old = history.configured if history.records else None
-    identities = identify(config, history.config, json.loads(old.identities)) if old else identify(config, None, {})
+    identities = (
+        pinned_identities(config, history.config, json.loads(old.identities))
+        if old
+        else pinned_identities(config, None, {})
+    )
     changed = changed_keys(history, config, identities) if old else ()
     is_same = old is not None and not changed and identities == json.loads(old.identities)
     components = (

@@ -21,7 +21,7 @@ class Acceptor:
     def __call__(self, ranks: pl.DataFrame) -> pl.DataFrame:
         ids, rank, faulted = (ranks[column].to_numpy() for column in ("id", "rank", "faulted"))
         chosen = ranks.filter(accepted(self.plan.accept, acceptance_draws(self.seed, self.plan, ids), rank, faulted))
-        if self.plan.skip_owned:  # a repeat would be owned by the time that its turn came
+        if self.plan.skip_settled:  # a repeat would be owned by the time that its turn came
             is_new = pl.Series([key not in self.seen for key in chosen["key"]], dtype=pl.Boolean)
             chosen = chosen.filter(pl.col("key").is_first_distinct() & is_new)
             self.seen.update(chosen["key"])

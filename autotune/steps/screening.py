@@ -15,7 +15,7 @@ from autotune.types import Ints, Prompt
 
 def pool_shards(plan: Plan) -> Iterator[tuple[int, int]]:
     end = plan.start + plan.length
-    return ((start, min(start + plan.shard, end)) for start in range(plan.start, end, plan.shard))
+    return ((start, min(start + plan.rank_shard_size, end)) for start in range(plan.start, end, plan.rank_shard_size))
 
 
 def candidates(workbench: Workbench, plan: Plan, start: int, end: int) -> tuple[list[Prompt], Ints]:
@@ -23,12 +23,12 @@ def candidates(workbench: Workbench, plan: Plan, start: int, end: int) -> tuple[
     pool, positions = workbench.prompts("pool"), np.arange(start, end)
     prompts = pool.take((positions % len(pool)).tolist())
     needs_trace = workbench.components.config.source.needs_recorded_trace
-    if not plan.skip_owned and not needs_trace:
+    if not plan.skip_settled and not needs_trace:
         return prompts, positions
 
     def is_candidate(prompt: Prompt) -> bool:
         if workbench.trace_set.is_settled(prompt.key):
-            return not plan.skip_owned
+            return not plan.skip_settled
         return bool(prompt.trace) or not needs_trace
 
     chosen = list(map(is_candidate, prompts))

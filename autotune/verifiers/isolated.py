@@ -64,7 +64,7 @@ def _as_text(answer: str) -> str:
     return plain(answer).replace("{", "").replace("}", "")
 
 
-class Function(Exact):
+class FunctionVerifier(Exact):
     """`function(answer, row)`. The row has the file's other columns, `prompt`, and the gold `answer` if any."""
 
     def __init__(self, spec: str, folder: Path, timeout: float) -> None:

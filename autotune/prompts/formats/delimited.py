@@ -1,0 +1,119 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from autotune.errors import InputError
+from autotune.prompts.formats.rows import (
+    MAX_LINE,
+    NumberedRows,
+    fold,
+    frames,
+    text_lines,
+)
+
+_HEADER_SEARCH_LINES = 50
+
+# A tab-separated cell that only begins with a quotation: "Hello" she said
+_LEADING_QUOTATION = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')
+
+
+class _Header(NamedTuple):
+    """A guess at which line is the header, and at what parts its cells."""
+
+    delimiter: str
+    lines_above: int
+    cells: list[str]
+
+
+def read_delimited(delimiters: str, file: Path, usual_names: Collection[str]) -> Iterator[pl.DataFrame]:
+    """`delimiters` are the ones to try, the likeliest first."""
+    csv.field_size_limit(MAX_LINE)
+    header = _find_header(file, delimiters, usual_names)
+    if header is None:
+        return iter(())
+    has_space_after_delimiter = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    # Many programs write TSV with no quoting at all, which shows where a cell only begins with a quotation.
+    is_unquoted = header.delimiter == "\t" and any(_LEADING_QUOTATION.search(line) for line in text_lines(file))
+    reader = csv.reader(
+        islice(text_lines(file), header.lines_above, None),
+        delimiter=header.delimiter,
+        skipinitialspace=has_space_after_delimiter,
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+    records = _numbered_records(file, reader, header.lines_above)
+    return frames(file, _delimited_rows(file, records, header.delimiter, usual_names))
+
+
+def _find_header(file: Path, delimiters: str, usual_names: Collection[str]) -> _Header | None:
+    """The line with the most usual names (two are enough); failing that, the first with several cells."""
+    top = list(islice(text_lines(file), _HEADER_SEARCH_LINES))
+    guesses = [
+        _Header(delimiter, lines_above=i, cells=next(csv.reader([line], delimiter=delimiter), []))
+        for delimiter in delimiters
+        for i, line in enumerate(top)
+    ]
+
+    def score(guess: _Header) -> tuple[int, bool, int]:
+        names = {fold(cell.strip(' "')) for cell in guess.cells}
+        n_usual = len(names.intersection(usual_names))
+        n_filled = len([cell for cell in guess.cells if cell])
+        return min(2, n_usual), n_filled > 1, -guess.lines_above
+
+    return max(guesses, key=score, default=None)
+
+
+def _numbered_records(file: Path, reader: Iterable[list[str]], lines_above: int) -> NumberedRows:
+    """Numbered as a spreadsheet shows them: a record of several lines is one row."""
+    number = lines_above
+    try:
+        for cells in reader:
+            number += 1
+            yield number, cells
+    except csv.Error as error:
+        raise InputError(
+            f'{file}, row {number + 1}: a quoted cell is broken ({error}). Close the quote; write "" for one inside it.'
+        ) from None
+
+
+def _delimited_rows(file: Path, records: NumberedRows, delimiter: str, usual_names: Collection[str]) -> NumberedRows:
+    """Each record after the header, as a dict."""
+    header: list[str] = next((cells for _, cells in records if cells), [])
+    names = _column_names(file, header, usual_names)
+    width = len(names)
+    for number, cells in records:
+        if len(cells) > width and "".join(cells[width:]).strip():
+            raise InputError(
+                f"{file}, row {number}: it has more cells than the header's {width}. "
+                "Put text that contains the separator in double quotes."
+            )
+        if delimiter == "\t" and any("\n" in cell and _holds_rows(cell, width) for cell in cells):
+            raise InputError(
+                f"{file}, row {number}: a cell begins with a quote that closes on a later row, and what lies "
+                "between looks like rows. Remove the quote, or save the file as JSONL."
+            )
+        if cells != header:  # files that were joined end to end repeat it
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _column_names(file: Path, header: list[str], usual_names: Collection[str]) -> list[str]:
+    """A blank cell of the header gets a name, unless only blank ones follow it."""
+    names = [cell.strip() or f"column {i}" for i, cell in enumerate(header, 1)]
+    for name in names:
+        if names.count(name) > 1 and fold(name) in usual_names:
+            raise InputError(f"{file} has two columns named {name}. Remove or rename one.")
+    width = max((i for i, cell in enumerate(header, 1) if cell.strip()), default=0)
+    return names[:width]
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    """Its tabs are as many as its lines would need as rows, and none of them indents."""
+    n_tabs = cell.count("\t")
+    return n_tabs > 0 and n_tabs == cell.count("\n") * (width - 1) and "\n\t" not in cell
