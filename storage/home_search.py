@@ -20,7 +20,8 @@ def home_of_config(source: ConfigSource, config: Config) -> AbstractContextManag
     folder, here = Path(source).expanduser().resolve().parent, Path.cwd()
     candidates = [place / DEFAULT_NAME for place in (here, folder, *folder.parents)]
     beside = folder / DEFAULT_NAME
-    found = next((path for path in candidates if _has_runs_of(path, config)), beside if beside.exists() else home())
+    default = beside if os.path.lexists(beside) else home()  # a link may lead to a home that is yet to be made
+    found = next((path for path in candidates if _has_runs_of(path, config)), default)
     for place in (folder, here):  # so that later commands find it from either
         with suppress(OSError):  # something is there already, or the folder is read-only
             if place / DEFAULT_NAME != found.resolve():

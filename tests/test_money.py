@@ -267,7 +267,9 @@ def test_a_config_file_has_one_home_from_any_folder(server, paid, monkeypatch, t
     for name in ("project", "first", "second"):
         Path(name).mkdir()
     path, found = toy.write_toml(tmp_path / "project/toy.toml", paid | {"budget": {"usd": 0.04}}), set()
-    for name in ("first", "second", "project"):
+    monkeypatch.chdir(tmp_path / "first")
+    autotune.plan(path)
+    for name in ("second", "first", "project"):
         monkeypatch.chdir(tmp_path / name)
         found |= {run(path).path, autotune.load("toy").result.path}
     assert found == {str(tmp_path / "first/.autotune/runs/toy")} and server.bill <= 0.04
