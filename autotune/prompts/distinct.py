@@ -22,7 +22,7 @@ _SOUND = {"exact": r"^[a-zA-Z0-9]{1,99}$", "number": r"^[0-9]{1,99}$", "math": r
 # A chat is held as JSON, where a line break is spelled out and a turn ends in a quote and a brace.
 _SPACING = r"(?:[\s\u200b]|\\[NRT])+"
 _BETWEEN_NUMBERS = rf"([0-9]){_SPACING}([0-9])"  # "1 23" is not a spelling of "12 3"
-_FINAL_PUNCTUATION = r"""[.?!:;,。、؟۔।‽]+("\}|$)"""
+_FINAL_PUNCTUATION = ".?!:;,。、؟۔।‽"
 
 
 def hashes(texts: pl.Series) -> pl.Series:
@@ -49,8 +49,15 @@ def canonical_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
         return text_ids(prompts)
     text = prompts.str.normalize("NFKC").str.to_uppercase()
     for _ in range(2):  # matches cannot overlap, as those of "1 2 3" do
-        text = text.str.replace_all(_BETWEEN_NUMBERS, "${1}_${2}")
-    return hashes(text.str.replace_all(_SPACING, "").str.replace_all(_FINAL_PUNCTUATION, "$1"))
+        text = _replaced(text, _BETWEEN_NUMBERS, "${1}_${2}")
+    text = _replaced(text.str.replace_all(_SPACING, ""), rf'[{_FINAL_PUNCTUATION}]+"\}}', '"}')
+    return hashes(text.str.strip_chars_end(_FINAL_PUNCTUATION))
+
+
+def _replaced(texts: pl.Series, pattern: str, replacement: str) -> pl.Series:
+    """For a pattern that few texts have: finding those is much quicker than replacing in all."""
+    found = texts.str.contains(pattern).arg_true()
+    return texts.clone().scatter(found, texts.gather(found).str.replace_all(pattern, replacement))
 
 
 def read_prompts(path: Path, config: Config, verifier: Verifier, recorded: RecordedTeacher | None) -> pl.DataFrame:
