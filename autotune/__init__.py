@@ -8,7 +8,7 @@ The functions are imported on first use, so that a student imports without Prefe
 
 import importlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.errors import AutoTuneError, InputError
 
@@ -22,16 +22,46 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 
+if TYPE_CHECKING:  # for editors
+    from autotune.auditing.audit import audit
+    from autotune.commands.compare import compare
+    from autotune.commands.export import export
+    from autotune.commands.grade import grade
+    from autotune.commands.launch import resume, run
+    from autotune.commands.load import load, status
+    from autotune.commands.plan import plan
+    from autotune.commands.report import report
+
 _MODULES = {
     "run": "autotune.commands.launch",
     "resume": "autotune.commands.launch",
     "compare": "autotune.commands.compare",
     "plan": "autotune.commands.plan",
     "load": "autotune.commands.load",
+    "status": "autotune.commands.load",
+    "report": "autotune.commands.report",
+    "export": "autotune.commands.export",
     "grade": "autotune.commands.grade",
     "audit": "autotune.auditing.audit",
 }
-__all__ = ["AutoTuneError", "InputError", *_MODULES]
+__all__ = [
+    "AutoTuneError",
+    "InputError",
+    "audit",
+    "compare",
+    "export",
+    "grade",
+    "load",
+    "plan",
+    "report",
+    "resume",
+    "run",
+    "status",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from autotune.method.batch import PromptBatch
 from autotune.method.records import UNTRAINED
 from autotune.method.voting import mixture
 from autotune.types import Input, Progress, Prompt, silent
+from autotune.verifiers.grader import shown
 
 
 class Prediction(TypedDict):
@@ -56,7 +57,12 @@ class Predictor:
                 replies = mixture(batch, self.members, batch.all_rows, np.arange(1), "predict")
             else:
                 replies = components.curriculum.rule.vote(batch, self.members)
-            rows = zip(shard, replies.answers.tolist(), replies.texts.tolist(), strict=True)
+            rows = zip(
+                shard,
+                [shown(answer, components.verifier) for answer in replies.answers],
+                replies.texts.tolist(),
+                strict=True,
+            )
             predictions += [{"prompt": prompt, "answer": answer, "response": text} for prompt, answer, text in rows]
             progress(len(predictions), len(inputs))
         return predictions

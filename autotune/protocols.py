@@ -57,12 +57,30 @@ class Verifier(Protocol):
     instruction: str
     """A sentence that asks a model for an answer form that this verifier reads."""
 
+    is_structured: bool
+    """A gold answer is a whole value, query or program, and never a worked solution with the answer somewhere in it."""
+
+    sound_gold: str | None
+    """A pattern of gold answers that are sure to pass against themselves, so that a large file needs few checks."""
+
     @property
     def fault(self) -> str:
-        """The cause of the latest "error", where it is known."""
+        """The cause of the latest fault, where it is known."""
+
+    def find(self, reply: str) -> str | None:
+        """The part of a reply that is judged and voted on; None if it gives no answer."""
+
+    def shown(self, found: str) -> str:
+        """What was found, as the answer that a user is given."""
+
+    def stated(self, reply: str) -> str | None:
+        """The answer, if the reply marks one as such."""
+
+    def statement(self, answer: str) -> str:
+        """The ending of a reply that gives this answer."""
 
     def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
-        """Judge stated answers, one for each prompt. A fault is the verdict "error", not an exception."""
+        """Judge what was found, once for each prompt. A fault is a verdict, not an exception."""
 
     def normalise(self, answer: str) -> str:
         """The form under which votes for `answer` are pooled."""

@@ -14,11 +14,12 @@ Floats = NDArray[np.float64]
 Seeds = NDArray[np.uint64]
 Texts = NDArray[np.object_]
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Input = str | Messages
-"""What a model is shown: plain text, or chat messages with `role` and `content`."""
+"""What a model is shown: plain text, or chat turns in OpenAI's form. The first turn holds the `tools`, if any."""
 
-Verdict = Literal["correct", "wrong", "no_answer", "error"]
+Verdict = Literal["correct", "wrong", "no_answer", "raised", "error"]
+"""The last two are faults of the verifier: the user's function raised on this answer, or the check did not finish."""
 Finish = Literal["complete", "cut_off", "refused", "rejected", "deferred"]
 """The last two are no reply: the server will not take this prompt, or keeps failing on it."""
 RequestId = tuple[int, int]
@@ -32,13 +33,21 @@ def silent(done: int, total: int) -> None:
 
 
 def as_messages(prompt: Input, template: str | None = None, system: str | None = None) -> Messages:
-    """`prompt` as a chat. `template` wraps its last turn; `system` leads it unless it has its own."""
-    *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    """`prompt` as a chat. `template` wraps the user's last turn, and `system` leads the chat's own system turn."""
+    turns, tools = split_tools([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
     if template:
-        last = {**last, "content": template.replace("{prompt}", last["content"])}
-    if system and not (earlier and earlier[0]["role"] == "system"):
-        earlier.insert(0, {"role": "system", "content": system})
-    return [*earlier, last]
+        last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
+        turns[last] = turns[last] | {"content": template.replace("{prompt}", turns[last]["content"])}
+    if system and turns[0]["role"] == "system":
+        turns[0] = turns[0] | {"content": f"{system}\n\n{turns[0]['content']}"}
+    elif system:
+        turns.insert(0, {"role": "system", "content": system})
+    return [turns[0] | {"tools": tools}, *turns[1:]] if tools else turns
+
+
+def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | None]:
+    first = dict(messages[0])
+    return [first, *messages[1:]], first.pop("tools", None)
 
 
 def with_answer(reasoning: str, answer: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -92,6 +93,18 @@ def million(folder: Path, data: Path) -> Rows:
     return [*rows, ("its report", f"{(Run.open(f'n{n}').path / 'report.html').stat().st_size / 1e6:.2f} MB")]
 
 
+def long_prompts(folder: Path, data: Path) -> Rows:
+    """A million prompts of 1.5 KB: GSM8K's questions, several to a prompt, before one of the toy's."""
+    lines = (data / "gsm8k" / "train.jsonl").read_text().split("\n")
+    text, draw = " ".join(json.loads(line)["question"] for line in lines if line), random.Random(0)
+    with (path := folder / "long.jsonl").open("w") as file:
+        for row in toy.rows(10**6):
+            start = draw.randrange(len(text) - 1450)
+            print(json.dumps(row | {"question": f"{row['question']} {text[start : start + 1450]}"}), file=file)
+    config = toy.write_toml(folder / "c.toml", toy.config(path, epsilon=0.01))
+    return [(f"`{command}`, a million prompts of 1.5 KB", cost(command, config)) for command in ("plan", "run")]
+
+
 def dask(folder: Path, data: Path) -> Rows:
     config = automaton("autotune", 0.01, 0)
     (alone, first), (shared, second) = (
@@ -106,7 +119,9 @@ def dask(folder: Path, data: Path) -> Rows:
     ]
 
 
-PARTS = {part.__name__: part for part in (demo, addition, overhead, table, grade, million, buying, store, dask)}
+PARTS = {
+    part.__name__: part for part in (demo, addition, overhead, table, grade, million, long_prompts, buying, store, dask)
+}
 
 if __name__ == "__main__":
     arguments = options(PARTS)

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.cli import plots
-from autotune.cli.output import percent
+from autotune.commands import plots
 from autotune.results.result import Result
+from autotune.results.wording import percent
 from autotune.storage.run import Run
 from benchmarks.common import (
     IMAGES,

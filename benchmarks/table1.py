@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from autotune.cli import plots
+from autotune.commands import plots
 from benchmarks.common import IMAGES, automaton, in_parallel, median, median_and_range, options, run, show
 
 WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.3, 0.2)

@@ -2,26 +2,26 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from autotune.cli import summaries
-from autotune.cli.output import Json, RunName, clipped, emit, table, working
-from autotune.errors import InputError
+from autotune.cli.output import Json, RunName, VerifierName, emit, working
+from autotune.results.summary import summary
+from autotune.results.wording import clipped, table
 
 
 def status(
     run: Annotated[str | None, Argument(metavar="[RUN]", help="Default: all runs.")] = None, as_json: Json = False
 ) -> None:
     """Show how a run stands, or list all runs."""
-    from autotune.results.result import home_status, result_of
-    from autotune.storage.run import Run
+    from autotune.commands.load import status
 
     if run:
-        emit(result_of(Run.open(run)), as_json, summaries.summary)
+        emit(status(run), as_json, summary)
     else:
-        emit(home_status(), as_json, summaries.listing)
+        emit(status(), as_json, summaries.listing)
 
 
 def audit(
@@ -56,7 +56,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a run's report as one HTML file."""
-    from autotune.cli.report import write_report
+    from autotune.commands.report import write_report
     from autotune.storage.run import Run
 
     written = write_report(Run.open(run), output)
@@ -66,15 +66,15 @@ def report(
 
 def grade(
     file: Annotated[Path, Argument(help="Rows with a `response` and an `answer`.")],
-    verifier: Annotated[
-        str | None, Option(metavar="KIND", help="exact, number, math, choice or module:name. Default: what fits.")
-    ] = None,
+    verifier: VerifierName = None,
+    response: Annotated[str | None, Option(metavar="COLUMN", help="Where the responses are.")] = None,
+    database: Annotated[Path | None, Option(metavar="FILE", help="For the sql verifier.")] = None,
     as_json: Json = False,
 ) -> None:
     """Try a verifier on a file of responses."""
     from autotune.commands.grade import graded
 
-    kind, rows = graded(file, verifier)
+    kind, rows = graded(file, verifier, response, database)
     emit(rows, as_json, partial(summaries.grades, kind))
 
 
@@ -108,25 +108,12 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Export a run's model or traces."""
-    if not (model or pyfunc or traces or uncovered) or (merged and not model) or (register and not pyfunc):
-        raise InputError(
-            "Give --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
-        )
-    from autotune.commands import export
-    from autotune.commands.load import load
+    from autotune.commands.export import export
 
-    tuned, made = load(run), dict[str, Any]()
     with working():
-        if model:
-            export.export_model(tuned, model, merged)
-            made["model"] = str(model)
-        if pyfunc:
-            uri = export.export_pyfunc(tuned, pyfunc, register)
-            made |= {"pyfunc": str(pyfunc)} | ({"registered": uri} if uri else {})
-        if traces:
-            made |= {"traces": str(traces), "n_traces": export.export_traces(tuned.run, traces)}
-        if uncovered:
-            made |= {"uncovered": str(uncovered), "n_uncovered": export.export_uncovered(tuned.run, uncovered)}
+        made = export(
+            run, model=model, merged=merged, pyfunc=pyfunc, register=register, traces=traces, uncovered=uncovered
+        )
     emit(made, as_json, lambda _: "\n".join(f"{name}: {value}" for name, value in made.items()))
 
 

@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    from autotune.cli.output import printable
+    from autotune.results.wording import printable
 
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(status)

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from autotune.cli.output import at_most, dollars, duration, percent, printable, working
+from autotune.cli.output import working
 from autotune.cli.summaries import sides
 from autotune.method.records import Edition, Measured, Plan, Scored
 from autotune.results.notes import prompt_notes
+from autotune.results.wording import at_most, dollars, duration, percent, printable
 from autotune.services.watcher import Watcher
 from autotune.storage.run import Run
 

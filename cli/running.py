@@ -8,8 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from autotune.cli import summaries
-from autotune.cli.output import Json, Overrides, RunName, emit, table, working
+from autotune.cli.output import Json, Overrides, RunName, VerifierName, emit, working
 from autotune.errors import InputError
+from autotune.results.summary import summary
+from autotune.results.wording import table
 
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A TOML file.")]
 
@@ -40,16 +42,18 @@ def demo(
 def init(
     prompts: Annotated[Path, Argument(help="A file of prompts and answers, or a folder or glob of them.")],
     output: Annotated[Path, Option("--output", "-o", help="The config to write.")] = Path("autotune.toml"),
+    prompt: Annotated[str | None, Option(metavar="COLUMN", help="Or a template: '{story} {question}'.")] = None,
+    answer: Annotated[str | None, Option(metavar="COLUMN", help="Where the gold answers are.")] = None,
+    verifier: VerifierName = None,
+    overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Write a commented config for a prompt file."""
+    """Write a commented config for a prompt file, and show how a row is read."""
     from autotune.commands.init import init
 
-    emit(
-        {"path": str(output), "config": init(prompts, output)},
-        as_json,
-        lambda made: f"Wrote {output}:\n\n{made['config']}",
-    )
+    with working():
+        written = init(prompts, output, prompt, answer, verifier, overrides or ())
+    emit(written, as_json, summaries.new_config)
 
 
 def plan(
@@ -73,7 +77,7 @@ def run(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) 
 
     with display() as watcher:
         result = launch.run(config, overrides or (), watcher=watcher)
-    emit(result, as_json, summaries.summary)
+    emit(result, as_json, summary)
 
 
 def resume(run: RunName, overrides: Overrides = None, as_json: Json = False) -> None:
@@ -83,7 +87,7 @@ def resume(run: RunName, overrides: Overrides = None, as_json: Json = False) -> 
 
     with display() as watcher:
         result = launch.resume(run, overrides or (), watcher=watcher)
-    emit(result, as_json, summaries.summary)
+    emit(result, as_json, summary)
 
 
 def compare(
@@ -109,7 +113,7 @@ def compare(
         names = [name.strip() for name in methods.split(",") if name.strip()]
         results = compare(config, names, seeds, overrides or (), equal_traces=equal_traces, watcher=watcher)
     emit(results, as_json, lambda results: summaries.comparison(results, equal_traces is not None))
-    from autotune.cli import plots
+    from autotune.commands import plots
 
     plots.save(
         plots.comparison(results),

@@ -1,10 +1,12 @@
 """Build the data sets of the examples and the benchmarks from their public sources.
 
-    python examples/make_data.py           # both, into examples/data/
+    python examples/make_data.py           # all, into examples/data/
     python examples/make_data.py babi      # babi/{train,test}.parquet
     python examples/make_data.py gsm8k     # gsm8k/{train,test,graded}.jsonl
+    python examples/make_data.py snips     # snips/{train,test}.jsonl
 
 bAbI 1.2 is by Weston et al. (Facebook; CC BY 3.0). GSM8K is by Cobbe et al. (OpenAI; MIT).
+SNIPS 2017 is by Coucke et al. (CC0).
 """
 
 import argparse
@@ -24,6 +26,8 @@ import polars as pl
 BABI_URL = "https://s3.amazonaws.com/text-datasets/babi_tasks_1-20_v1-2.tar.gz"
 GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
 GSM8K_URL = f"https://raw.githubusercontent.com/openai/grade-school-math/{GSM8K_COMMIT}/grade_school_math/data"
+SNIPS_COMMIT = "b86ac7f1577868c42158d0dec77db50956046696"
+SNIPS_URL = f"https://raw.githubusercontent.com/sonos/nlu-benchmark/{SNIPS_COMMIT}/2017-06-custom-intent-engines"
 
 BABI_FILE = re.compile(r"/en-10k/qa(?P<task>\d+)_.*_(?:train|test)\.txt$")
 BABI_TASKS_LEFT_OUT = {3, 16, 17, 18, 19}
@@ -31,6 +35,16 @@ BABI_MAX_SENTENCES = 8
 BABI_TEST_ROWS = 3000
 BABI_UNUSED_ROWS = 3000  # in neither table, so that the tables are the ones that the benchmarks were run on
 GSM8K_GRADED_MODELS = ("6b_finetuning", "175b_verification")  # the weakest and the strongest of the four
+SNIPS_INTENTS = (
+    "AddToPlaylist",
+    "BookRestaurant",
+    "GetWeather",
+    "PlayMusic",
+    "RateBook",
+    "SearchCreativeWork",
+    "SearchScreeningEvent",
+)
+SNIPS_TEST_ROWS = 1000
 
 
 class BabiRow(NamedTuple):
@@ -122,19 +136,43 @@ def make_gsm8k(source: str, folder: Path) -> None:
     (folder / "graded.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
+def snips_rows(source: str) -> Iterator[dict]:
+    """A request is in pieces, some of which name a slot. Those that fill one slot twice are left out."""
+    for intent in SNIPS_INTENTS:
+        for name in (f"train_{intent}_full.json", f"validate_{intent}.json"):
+            text = read_source(f"{source}/{intent}/{name}").decode(errors="replace")  # one file has a broken emoji
+            for request in json.loads(text)[intent]:
+                question = " ".join("".join(piece["text"] for piece in request["data"]).split())
+                slots = [(piece["entity"], piece["text"].strip()) for piece in request["data"] if "entity" in piece]
+                if len(dict(slots)) == len(slots) and "\ufffd" not in question:
+                    yield {"question": question, "answer": {"name": intent, "arguments": dict(slots)}, "intent": intent}
+
+
+def make_snips(source: str, folder: Path) -> None:
+    distinct: dict[str, dict] = {}
+    for row in snips_rows(source):
+        distinct.setdefault(row["question"].lower(), row)
+    lines = [json.dumps(row) + "\n" for row in distinct.values()]
+    random.Random(0).shuffle(lines)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.jsonl").write_text("".join(lines[SNIPS_TEST_ROWS:]))
+    (folder / "test.jsonl").write_text("".join(lines[:SNIPS_TEST_ROWS]))
+
+
+MAKERS = {"babi": make_babi, "gsm8k": make_gsm8k, "snips": make_snips}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("only", nargs="?", choices=["babi", "gsm8k"], help="build this data set alone")
+    parser.add_argument("only", nargs="?", choices=MAKERS, help="build this data set alone")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data", help="default: examples/data")
     parser.add_argument("--babi-source", default=BABI_URL, help="URL or path of the tasks_1-20_v1-2 tar archive")
     parser.add_argument("--gsm8k-source", default=GSM8K_URL, help="URL or path of the folder grade_school_math/data")
+    parser.add_argument("--snips-source", default=SNIPS_URL, help="URL or path of 2017-06-custom-intent-engines")
     arguments = parser.parse_args()
-    if arguments.only in (None, "babi"):
-        make_babi(arguments.babi_source, arguments.out / "babi")
-        print(f"Wrote {arguments.out / 'babi'}")
-    if arguments.only in (None, "gsm8k"):
-        make_gsm8k(arguments.gsm8k_source, arguments.out / "gsm8k")
-        print(f"Wrote {arguments.out / 'gsm8k'}")
+    for name in [arguments.only] if arguments.only else MAKERS:
+        MAKERS[name](getattr(arguments, f"{name}_source"), arguments.out / name)
+        print(f"Wrote {arguments.out / name}")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class Job:
         return result
 
     def record(self, output: StepOutput) -> None:
-        self.run.append(output.record, output.tables, self._seconds, output.draft)
+        self.run.append(output.record, {**output.tables, **output.large_tables}, self._seconds, output.draft)
         for watcher in self.watchers:
             watcher.finished(self.run)
         for folder in self._scratch:

@@ -33,11 +33,11 @@ def train_until_certified(job: Job) -> None:
     with job.reporting():
         _record_config(job)
         _finish_open_move(job)  # an interrupted move, on the prompts that it began with
-        if job.prepared.new_edition:  # the prompt files, as they were read before the flow began
-            job.record(StepOutput(*job.prepared.new_edition))
+        if new := job.prepared.new_edition:  # the prompt files, as they were read before the flow began
+            job.record(StepOutput(new.edition, new.others, large_tables=new.sets))
         while certificate.has_work(run.history):
             if larger := enlargement(run, run.history, run.components.curriculum):
-                job.record(StepOutput(*larger))
+                job.record(StepOutput(larger.edition, larger.others, large_tables=larger.sets))
             job.warn(*certificate_notes(run.history))
             move = next_move(run.history, run.components.curriculum)
             job.record(inputs.step_of(run, move))

@@ -8,27 +8,29 @@ before it has been checked against its seal.
 import json
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
 import polars as pl
+import pyarrow.parquet as pq
 
 from autotune.errors import RecordError
 from autotune.files import digest, digests, require_digest, sync
 from autotune.method.records import Record
 from autotune.storage import tables
-from autotune.storage.schemas import STORED_NAMES
+from autotune.storage.schemas import STORED_NAMES, TABLES
 
 FORMAT = 2
 SEAL = "seal.json"
+BLOCK_ROWS = 1 << 14
 KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
 def write_table(rows: pl.DataFrame, path: Path) -> None:
     with path.open("wb") as file:  # a file object, since polars reads meaning into some paths
-        rows.write_parquet(file, row_group_size=1 << 14)
+        rows.write_parquet(file, row_group_size=BLOCK_ROWS)
 
 
 def scan_table(path: Path) -> pl.LazyFrame:
@@ -70,6 +72,12 @@ class Step:
     def table(self, name: str, *columns: str) -> pl.DataFrame:
         return self.scan(name).select(*columns or [pl.all()]).collect()
 
+    def blocks(self, name: str) -> Iterator[pl.DataFrame]:
+        """A table that may not fit in memory."""
+        rows = self.scan(name)
+        for start in range(0, rows.select(pl.len()).collect().item(), BLOCK_ROWS):
+            yield rows.slice(start, BLOCK_ROWS).collect()
+
     @property
     def number(self) -> int:
         return int(self.folder.name.partition("-")[0])
@@ -81,6 +89,17 @@ class Step:
 
 def _write(rows: pl.DataFrame, folder: Path, name: str) -> None:
     write_table(rows.rename(STORED_NAMES, strict=False), folder / f"{name}.parquet")
+
+
+def _write_parts(parts: Iterable[pl.DataFrame], folder: Path, name: str) -> None:
+    with (
+        (folder / f"{name}.parquet").open("wb") as file,
+        pq.ParquetWriter(
+            file, TABLES[name], compression="zstd", write_statistics=False, use_dictionary=False
+        ) as writer,
+    ):
+        for rows in parts:
+            writer.write_table(rows.to_arrow(compat_level=pl.CompatLevel.oldest()), BLOCK_ROWS)
 
 
 def _read(seal: Seal, name: str) -> pl.LazyFrame:
@@ -152,12 +171,15 @@ class Journal:
         self.discard("draft")
         return self.scratch("draft")
 
-    def append(self, draft: Path, record: Record, files: Mapping[str, pl.DataFrame], seconds: float) -> Step:
+    def append(self, draft: Path, record: Record, files: Mapping[str, tables.Rows], seconds: float) -> Step:
         now = time.time()
         _write(tables.record_table(record, now, seconds), draft, "record")
         for name, rows in files.items():
-            assert rows.schema == tables.SCHEMAS[name], name
-            _write(rows, draft, name)
+            if isinstance(rows, pl.DataFrame):
+                assert rows.schema == tables.SCHEMAS[name], name
+                _write(rows, draft, name)
+            else:
+                _write_parts(rows, draft, name)
         write_seal(draft, self.steps[-1].digest if self.steps else None)
         for path in (*draft.rglob("*"), draft):
             sync(path)

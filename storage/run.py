@@ -35,10 +35,8 @@ from autotune.problems.base import Side
 from autotune.protocols import Model, PromptSet
 from autotune.sources.trace_set import LIMITED, Trace, TraceSet
 from autotune.storage import tables
-from autotune.storage.journal import Journal, Step
+from autotune.storage.journal import BLOCK_ROWS, Journal, Step
 from autotune.types import Ints, Prompt
-
-_BLOCK = 1 << 14
 
 
 class StoredPrompts:
@@ -46,13 +44,13 @@ class StoredPrompts:
 
     def __init__(self, rows: pl.LazyFrame, size: int) -> None:
         self.size = size
-        self._block = lru_cache(2)(lambda number: rows.slice(number * _BLOCK, _BLOCK).collect())
+        self._block = lru_cache(2)(lambda number: rows.slice(number * BLOCK_ROWS, BLOCK_ROWS).collect())
 
     def __len__(self) -> int:
         return self.size
 
     def take(self, positions: Sequence[int]) -> list[Prompt]:
-        blocks, offsets = np.divmod(np.asarray(positions, np.int64), _BLOCK)
+        blocks, offsets = np.divmod(np.asarray(positions, np.int64), BLOCK_ROWS)
         cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
         pieces = (self._block(int(blocks[start]))[offsets[start:end]] for start, end in pairwise(cuts))
         return [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
@@ -106,7 +104,7 @@ class Run:
         return self
 
     def append(
-        self, record: Record, files: Mapping[str, pl.DataFrame] = {}, seconds: float = 0.0, draft: Path | None = None
+        self, record: Record, files: Mapping[str, tables.Rows] = {}, seconds: float = 0.0, draft: Path | None = None
     ) -> None:
         self.absorb(self.journal.append(draft or self.journal.draft(), record, files, seconds))
 

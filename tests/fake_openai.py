@@ -133,7 +133,9 @@ def thoughts(answer):
 
 
 def messages(answer):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": f'{{"n":{answer.split()[-1]}}}'}}
     return thoughts(answer) | {
+        "tool_call": {"content": None, "tool_calls": [call]},
         "blank": {"content": ""},
         "redacted": {"content": answer, "reasoning": "[REDACTED]"},
         "null": {"content": None},

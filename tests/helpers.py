@@ -6,9 +6,14 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+import polars as pl
+
 import autotune
+from autotune.config.prompts import Prompts
+from autotune.config.verifier import VerifierConfig
 from autotune.files import digest
 from autotune.method.records import Configured
+from autotune.prompts.sheet import Sheet
 from autotune.results.notes import all_traces
 from autotune.storage.run import Run
 
@@ -81,3 +86,10 @@ def substance(folder):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def rows_of(path, verifier=None, **keys):
+    """A file's prompts, gold answers and traces, as a new run reads them."""
+    sheet = Sheet(Path(path), Prompts(path=path, **keys), verifier or VerifierConfig(), with_traces=True)
+    sheet.choose_verifier()
+    return pl.concat(rows for _, rows in sheet.rows())

@@ -13,7 +13,7 @@ import autotune
 from autotune import draws
 from autotune.commands.export import export_pyfunc
 from autotune.method.bounds import upper_bound
-from autotune.prompts.distinct import canonical_ids
+from autotune.prompts.identifiers import canonical_ids
 from autotune.services.watcher import Watcher
 from autotune.storage.run import Run
 

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import subprocess
 import tarfile
 import threading
 import tomllib
@@ -12,9 +13,14 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from helpers import ROOT
+import toy
+from helpers import ROOT, rows_of
 
-from autotune.prompts.sheet import Sheet
+import autotune
+from autotune.config.loading import load_config
+from autotune.types import Prompt
+from autotune.verifiers import build_verifier
+from autotune.verifiers.grader import Grader
 
 STORIES = (
     "1 Ann went to the barn.\n"
@@ -71,8 +77,10 @@ def test_babi_has_each_short_question_once_where_the_examples_look_for_it(make_d
     ]
     for name in ("babi.toml", "babi-self.toml"):
         path = tomllib.loads((ROOT / "examples" / name).read_text())["prompts"]["path"]
-        answers = Sheet(Path(path)).answers(required=True, with_traces=True)
-        assert answers.rows() == train.select("answer", "reasoning").rows()
+        answers = rows_of(path)
+        assert (
+            answers.select("answer", pl.col("traces").list.first()).rows() == train.select("answer", "reasoning").rows()
+        )
 
 
 def test_gsm8k_is_downloaded_and_its_solutions_become_graded_rows(make_data, tmp_path):
@@ -103,3 +111,44 @@ def test_gsm8k_is_downloaded_and_its_solutions_become_graded_rows(make_data, tmp
 def test_a_missing_source_is_named(make_data):
     with pytest.raises(SystemExit, match="Cannot read absent"):
         make_data("babi", "--babi-source", "absent")
+
+
+def test_snips_requests_become_calls_that_the_example_reads(make_data, tmp_path):
+    intents = "AddToPlaylist BookRestaurant GetWeather PlayMusic RateBook SearchCreativeWork SearchScreeningEvent"
+
+    def request(i, *slots):
+        return {"data": [{"text": f"Play  {i} "}, *({"text": "x ", "entity": slot} for slot in slots)]}
+
+    for number, intent in enumerate(intents.split()):
+        requests = [*(request(f"{number}-{i}", "artist") for i in range(150)), request("twice", "sort", "sort")]
+        (tmp_path / intent).mkdir()
+        for name in (f"train_{intent}_full.json", f"validate_{intent}.json"):
+            (tmp_path / intent / name).write_text(json.dumps({intent: requests}))
+    make_data("snips", "--snips-source", str(tmp_path))
+    found = autotune.plan(ROOT / "examples/snips.toml", {"prompts.path": tmp_path / "data/snips", "student": Mute})
+    assert found.n_prompts == 50 and json.loads(found.preview.trace)["arguments"] == {"artist": "x"}
+
+
+class Mute(toy.Memory):
+    def generate(self, prompts):
+        return [""] * len(prompts)
+
+
+@pytest.mark.skipif(
+    subprocess.run("bwrap --unshare-all --ro-bind / / true", shell=True).returncode, reason="needs bubblewrap"
+)
+def test_code_is_run_against_its_tests_and_cannot_reach_the_users_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "1")
+    config = load_config(ROOT / "examples/unit_tests/autotune.toml")
+    row = rows_of(config.prompts.path, config.verifier, template=config.prompts.template).row(0, named=True)
+    right, mine = "def double(n):\n    return 2 * n", toy.write(tmp_path / "mine", [])
+    programs = {
+        right: "correct",
+        f"import os\nassert not os.path.exists({str(mine)!r}) and 'SECRET' not in os.environ\n{right}": "correct",
+        right.replace("2 * n", "4"): "wrong",
+        "raise SystemExit(0)": "wrong",
+        "while True: pass": "wrong",
+    }
+    prompts = [Prompt(0, 0, row["prompt"], extra=json.loads(row["extra"]))] * len(programs)
+    replies = [f"So:\n```python\n{program}\n```" for program in programs]
+    assert Grader(build_verifier(config.verifier, config.folder)).of_replies(prompts, replies) == [*programs.values()]

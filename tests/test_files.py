@@ -5,11 +5,12 @@ import io
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
 import toy
-from helpers import run
+from helpers import rows_of, run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,7 +29,8 @@ ROWS = [{"question": q, "reasoning": "Because.", "answer": a} for q, a in TRICKY
 
 
 def read(path, *overrides):
-    return read_edition(Components(load_config(toy.config(path), overrides), {}, None), None)
+    found = read_edition(Components(load_config(toy.config(path), overrides), {}, None), None)
+    return SimpleNamespace(edition=found.edition, tables={side: pl.concat(rows) for side, rows in found.sets.items()})
 
 
 def delimited(rows, delimiter=",", header=None, **options):
@@ -96,7 +98,7 @@ def test_any_text_survives_the_round_trip(pairs, delimiter):
         path = Path(folder, "p.csv" if delimiter else "p.jsonl")
         path.write_bytes((delimited(rows, delimiter) if delimiter else jsonl(rows)).encode("utf-8-sig"))
         sheet = Sheet(path)
-    assert list(zip(sheet.inputs(), sheet.text("answer"), strict=True)) == pairs
+    assert list(zip(sheet.inputs(), sheet.cells.pages[0].text("answer"), strict=True)) == pairs
 
 
 def test_a_worked_solution_gives_the_answer_and_the_trace():
@@ -105,8 +107,8 @@ def test_a_worked_solution_gives_the_answer_and_the_trace():
         {"question": "b", "answer": r"So $\boxed{\frac{1}{2}}$."},
         {"question": "c", "answer": "5"},
     ]
-    answers = Sheet(toy.write(Path("p.jsonl"), rows)).answers(required=True, with_traces=True)
-    assert answers.rows() == [("1,018", rows[0]["answer"]), (r"\frac{1}{2}", rows[1]["answer"]), ("5", None)]
+    found = rows_of(toy.write(Path("p.jsonl"), rows)).select("answer", "traces").rows()
+    assert found == [("1,018", [rows[0]["answer"]]), (r"\frac{1}{2}", [rows[1]["answer"]]), ("5", None)]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,9 @@ def test_a_worked_solution_gives_the_answer_and_the_trace():
         ("p.csv", "question,answer\nfine,1\none, two,3\n", "row 3: it has more cells"),
         ("p.csv", 'question,answer\nfine,1\n"open,3\nnext,4\n', "row 3: a quoted cell"),
         ("p.parquet", "not Parquet at all", "Cannot read"),
-        ("p.xlsx", "", "Save it as one of"),
+        ("p.xlsx", "", "as a workbook"),
+        ("p.jsonl.gz", "not zipped", "Cannot read"),
+        ("p.docx", "", "Save it as one of"),
     ],
     ids=lambda value: value[:20],
 )

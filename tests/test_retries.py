@@ -6,8 +6,8 @@ import toy
 from helpers import run, substance
 
 import autotune
-from autotune.cli.report import render
 from autotune.commands.export import export_traces
+from autotune.commands.report import render
 from autotune.method.records import Sampled
 from autotune.services.watcher import Watcher
 from autotune.steps.inputs import workbench_of

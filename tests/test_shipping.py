@@ -11,8 +11,8 @@ import toy
 from helpers import automaton, run
 
 import autotune
-from autotune.cli.report import write_report
 from autotune.commands.export import export_model, export_pyfunc, export_traces
+from autotune.commands.report import write_report
 from autotune.errors import InputError
 from autotune.storage.run import Run
 

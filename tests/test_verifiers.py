@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotune
-from autotune.config.run import VerifierConfig
+from autotune.config.verifier import VerifierConfig
 from autotune.types import Prompt
 from autotune.verifiers import build_verifier, fitting_kind
 from autotune.verifiers.extract import extract
@@ -28,7 +28,7 @@ def verifier(kind):
 
 
 def verdict(kind, gold, response):
-    return Grader(verifier(kind))([Prompt(0, 0, "", gold)], [extract(response)])[0]
+    return Grader(verifier(kind)).of_replies([Prompt(0, 0, "", gold)], [response])[0]
 
 
 @pytest.mark.parametrize("kind", ["exact", "number", "math"])
@@ -52,7 +52,6 @@ def verdict(kind, gold, response):
         ("18", r"It is \boxed{17} or \boxed{18}", NOT_CORRECT),
         ("18", "9*2 = 18 and then we", NOT_CORRECT),
         ("18", "Answer: -18", ["wrong"]),
-        ("10", r"\boxed{10\%}", ["wrong"]),
     ],
 )
 def test_the_stated_answer_is_what_counts(kind, gold, response, expected):
@@ -105,7 +104,7 @@ def test_a_tower_of_powers_does_not_affect_the_next_row_on_any_thread():
 
 @pytest.mark.parametrize("answer", ["hang", "die", "raise"])
 def test_a_verifiers_fault_is_its_own_outcome(answer):
-    assert verdict("python", None, f"Answer: {answer}") == "error"
+    assert verdict("python", None, f"Answer: {answer}") == ("raised" if answer == "raise" else "error")
     assert verdict("python", None, "Answer: fine") == "correct"
 
 

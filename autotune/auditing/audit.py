@@ -17,7 +17,7 @@ from autotune.errors import RecordError
 from autotune.files import digest, digests
 from autotune.homes import home
 from autotune.method.records import Configured, code_of
-from autotune.prompts.distinct import canonical_ids
+from autotune.prompts.identifiers import canonical_ids
 from autotune.results.notes import RENEWED
 from autotune.services.mlflow_mirror import MlflowMirror, points_of
 from autotune.steps.preparing import current_versions
@@ -109,7 +109,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
     may_verify = may_replay = True
     for step in journal.steps:
         if run.history.records and not run_code:
-            may_verify = run.config.verifier.kind != "python"
+            may_verify = not run.config.verifier.runs_outside_code
             may_replay = may_verify and not run.config.student.runs_outside_code
         try:
             Invariants(run, step).check()
@@ -144,7 +144,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
         if may_verify:
             report.checked.append(verdicts)
         else:
-            report.unchecked.append(f"{verdicts}: the verifier is code that the run names (--run-code)")
+            report.unchecked.append(f"{verdicts}: the verifier is code or a database that the run names (--run-code)")
     if replay.n_replayed:
         report.checked.append(
             f"the stored models' answers on {replay.n_replayed:,} prompts, of which {replay.n_differing} differ"

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,6 @@ from autotune.steps.scoring import summarise_verdicts
 from autotune.steps.screening import candidates, pool_shards
 from autotune.storage import tables
 from autotune.types import Prompt
-from autotune.verifiers.extract import extract
 from autotune.verifiers.grader import Grader
 
 
@@ -63,6 +62,9 @@ class Decisions(StepCheck):
                 if isinstance(record, Look):
                     self.require_table("look", move.tables["look"], "a look must take the certificate prompts")
 
+    def _found(self, replies: Iterable[str]) -> list[str | None]:
+        return list(map(self.run.components.verifier.find, replies))
+
     def _verdicts(
         self, name: str, prompts: Sequence[Prompt], answers: Sequence[str | None], correct: Sequence[bool]
     ) -> None:
@@ -86,7 +88,7 @@ class Decisions(StepCheck):
             require(new_edition and new_edition.edition == record, "record", "the sizes must follow from the config")
         else:
             owned = self.step.table("owned")
-            self._verdicts("owned", tables.prompts_of(owned), list(map(extract, owned["trace"])), [True] * len(owned))
+            self._verdicts("owned", tables.prompts_of(owned), self._found(owned["trace"]), [True] * len(owned))
 
     def _ranked(self, plan: Plan) -> None:
         run, ranks = self.run, self.step.table("ranks")
@@ -132,7 +134,7 @@ class Decisions(StepCheck):
             found = retries.select("key", "prompt", "is_chat", "n_rollouts").rows()
             require(found == expected, "retries", "the accepted prompts, and no others, must be tried again")
             solved = [i for i, trace in enumerate(traces) if trace is not None]
-            answers = [extract(traces[i]) for i in solved]
+            answers = self._found(traces[i] for i in solved)
             self._verdicts("retries", [prompts[i] for i in solved], answers, [True] * len(solved))
         due = selection(plan, chosen, retries)
         self.require_table(
@@ -167,7 +169,7 @@ class Decisions(StepCheck):
         self._verdicts(
             "traces",
             [prompts[k] for k in judged["key"]],
-            list(map(extract, judged["text"])),
+            self._found(judged["text"]),
             (judged["outcome"] == "kept").to_list(),
         )
         self.require_record(

@@ -28,9 +28,9 @@ from autotune.method.records import (
     Trained,
 )
 from autotune.prompts import split
-from autotune.prompts.distinct import canonical_ids, row_ids, text_ids
 from autotune.prompts.edition import fingerprint_of
 from autotune.prompts.enlarging import used_prompts
+from autotune.prompts.identifiers import identified, row_ids
 from autotune.sources.trace_set import NOT_A_REPLY
 from autotune.storage import tables
 
@@ -92,16 +92,12 @@ class Invariants(StepCheck):
         sides, sets = self.step.table("sides"), dict[str, pl.DataFrame]()
         require(sides["canonical_id"].is_unique().all(), "sides", "no prompt may be on two sides")
         for name in ("pool", "validation", "certificate", "owned"):
-            rows = self.step.table(name)
-            rows = rows.with_columns(
-                text_id=text_ids(rows["prompt"]), canonical_id=canonical_ids(rows["prompt"], record.ignores_spelling)
-            )
+            rows = self._identified(name, record.ignores_spelling)
             side = "pool" if name == "owned" else name
             require(len(rows) == getattr(record, f"n_{name}"), name, "its size must be the recorded one")
             on_side = sides.filter(side=side)["canonical_id"].implode()
             require(rows["canonical_id"].is_in(on_side).all(), name, "no prompt may be on two sides")
             if name != "owned":
-                require((row_ids(rows) == rows["id"]).all(), name, "each id must follow from its row's content")
                 is_given = name == "certificate" and run.config.prompts and run.config.prompts.holdout
                 by_hash = split.sides_of(rows["unit"], record.thresholds, record.enlarged_from)
                 require(is_given or (by_hash == side).all(), name, "each side must follow from the hash")
@@ -111,13 +107,25 @@ class Invariants(StepCheck):
         if run.editions:
             self._sides_kept(record, sides)
 
+    def _identified(self, name: str, ignores_spelling: bool) -> pl.DataFrame:
+        """A side's identifiers, without its text; or all of the owned traces."""
+        if name == "owned":
+            return identified(self.step.table(name), ignores_spelling)
+        parts = []
+        for block in self.step.blocks(name):
+            rows = identified(block, ignores_spelling)
+            require((row_ids(rows) == rows["id"]).all(), name, "each id must follow from its row's content")
+            parts.append(rows.select("id", "unit", "canonical_id"))
+        require(parts, name, "its size must be the recorded one")
+        return pl.concat(parts)
+
     def _sides_kept(self, record: Edition, sides: pl.DataFrame) -> None:
         run, before = self.run, self.run.history.edition
         rule = "the split must stay frozen"
         self.require_fields(rule, thresholds=before.thresholds, ignores_spelling=before.ignores_spelling)
         moved = run.editions[-1].table("sides").join(sides, on=["canonical_id", "side"], how="anti")
         if record.enlarged_from < before.enlarged_from:
-            used = canonical_ids(used_prompts(run)["prompt"], record.ignores_spelling).implode()
+            used = used_prompts(run)["canonical_id"].implode()
             now_held_out = pl.col("canonical_id").is_in(sides.filter(side="certificate")["canonical_id"].implode())
             moved = moved.filter(~((pl.col("side") == "pool") & now_held_out & ~pl.col("canonical_id").is_in(used)))
         require(moved.is_empty(), "sides", "only a prompt that was never used may change sides, to the certificate's")

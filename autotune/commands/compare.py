@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autotune.commands.launch import launch
 from autotune.config import Config
-from autotune.config.loading import ConfigSource, load_config
+from autotune.config.loading import ConfigSource, Overrides, load_config
 from autotune.errors import InputError
 from autotune.results.result import Result
 from autotune.services.tracking import Tracking
@@ -23,7 +23,7 @@ def compare(
     config: ConfigSource,
     methods: Sequence[str] = METHODS,
     seeds: int = 1,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     equal_traces: int | None = None,
     watcher: Watcher | None = None,

@@ -10,9 +10,10 @@ from typing import Any
 
 import polars as pl
 
-from autotune.commands.load import Tuned
+from autotune.commands.load import Tuned, load
 from autotune.config import students
 from autotune.config.user_code import load_object
+from autotune.config.user_objects import OBJECTS
 from autotune.errors import InputError
 from autotune.files import atomic
 from autotune.method.records import Plan
@@ -24,9 +25,8 @@ from autotune.steps.inputs import to_query, usable_keys
 from autotune.storage.journal import write_table
 from autotune.storage.run import Run
 from autotune.storage.spending import unfinished_log
-from autotune.types import Input, Request, as_messages
-from autotune.verifiers.extract import extract
-from autotune.verifiers.grader import Grader
+from autotune.types import Input, Request, as_messages, split_tools
+from autotune.verifiers.grader import Grader, shown
 
 _CARD = """\
 ---
@@ -51,6 +51,35 @@ Give each prompt as the user's turn of a chat{template}, and decode greedily. Th
 """
 
 
+def export(
+    run: str | Path,
+    *,
+    model: str | Path | None = None,
+    merged: bool = False,
+    pyfunc: str | Path | None = None,
+    register: str | None = None,
+    traces: str | Path | None = None,
+    uncovered: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write each of these that is given, and say what was written. docs/results.md describes them."""
+    if not (model or pyfunc or traces or uncovered) or (merged and not model) or (register and not pyfunc):
+        raise InputError(
+            "Give --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
+        )
+    tuned, made = load(run), dict[str, Any]()
+    if model:
+        export_model(tuned, Path(model), merged)
+        made["model"] = str(model)
+    if pyfunc:
+        uri = export_pyfunc(tuned, Path(pyfunc), register)
+        made |= {"pyfunc": str(pyfunc)} | ({"registered": uri} if uri else {})
+    if traces:
+        made |= {"traces": str(traces), "n_traces": export_traces(tuned.run, Path(traces))}
+    if uncovered:
+        made |= {"uncovered": str(uncovered), "n_uncovered": export_uncovered(tuned.run, Path(uncovered))}
+    return made
+
+
 def export_traces(run: Run, path: Path) -> int:
     """The bought and owned traces, as the conversations that TRL trains on and `owned` reads back."""
     trace_set = run.trace_set
@@ -60,14 +89,12 @@ def export_traces(run: Run, path: Path) -> int:
         if key in trace_set.bought or key in trace_set.owned  # the student's own may be lucky, and cost nothing
         for trace in trace_set.traces_of(key)
     ]
-    rows = [
-        {
-            "messages": [*as_messages(prompt), {"role": "assistant", "content": trace}],
-            "answer": extract(trace),
-            "writer": writer,
-        }
-        for prompt, trace, writer in [*found, *_unrecorded_traces(run)]
-    ]
+    rows, verifier = [], run.components.verifier
+    for prompt, trace, writer in [*found, *_unrecorded_traces(run)]:
+        messages, tools = split_tools([*as_messages(prompt), {"role": "assistant", "content": trace}])
+        row = {"messages": messages, "answer": shown(verifier.find(trace), verifier), "writer": writer}
+        # As text in Parquet, whose structs would give each tool the parameters of all the others.
+        rows.append(row | {"tools": json.dumps(tools) if path.suffix == ".parquet" else tools} if tools else row)
     return _write_rows(rows, path)
 
 
@@ -160,6 +187,8 @@ def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> st
     ]
     code = []
     if isinstance(student := run.config.student, students.PythonConfig):
+        if student.class_.startswith(f"{OBJECTS}:"):
+            raise InputError("An MLflow model carries its student's module, and this run's was given as an object.")
         load_object(student.class_, run.config.folder)
         module = run.config.folder / student.class_.replace(":", ".").partition(".")[0]
         code = [str(path) for path in (module, module.with_suffix(".py")) if path.exists()]
@@ -198,7 +227,7 @@ def model_card(tuned: Tuned, template: str | None) -> str:
         n_wrong=scored.n_wrong,
         n_holdout=look.n_holdout,
         level=look.look_delta,
-        verifier=run.config.verifier.kind,
+        verifier=run.config.verifier.kind or "exact",
         population=result.population,
         digest=run.history.editions[look.edition].digest,
         head=run.journal.steps[-1].digest,

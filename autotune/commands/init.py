@@ -3,78 +3,119 @@
 import json
 import math
 import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from autotune.commands.briefing import briefing
+from autotune.commands.preview import Preview, preview
+from autotune.components import Components
+from autotune.config.base import is_hub_dataset
+from autotune.config.loading import overridden, validated
+from autotune.config.verifier import named_verifier
 from autotune.errors import InputError
 from autotune.method.bounds import most_wrong
 from autotune.method.certificate import look_delta
-from autotune.prompts.distinct import text_ids
-from autotune.prompts.formats.rows import fold
-from autotune.prompts.sheet import Sheet
-from autotune.verifiers import fitting_kind
+from autotune.prompts.distinct import read_prompts
+from autotune.prompts.edition import open_sheet
+from autotune.prompts.spill import Texts
+from autotune.storage import tables
 
-_RECORDED = """kind = "recorded"  # the file's own traces, each counted when it is asked for"""
-_SERVER = """kind = "openai"  # any OpenAI-compatible server; `autotune plan --pilot 20` tries it
-base_url = "https://api.deepseek.com/v1"
-model = "deepseek-flash"  # it shows its reasoning, which OpenAI's and Google's models hide
-api_key_env = "DEEPSEEK_API_KEY"  # the variable that holds the key
-usd_per_mtok = { input = 0.30, output = 1.20 }  # at peak hours; check these against today's prices"""
-
-_CONFIG = """\
-# `autotune plan {file}` checks this and spends nothing; `autotune run {file}` runs it.
-epsilon = {epsilon}  # the target error; {why}
-
-[prompts]
-path = {path}  # {n:,} distinct prompts
-{columns}
-
-[teacher]
-{teacher}
-
-[student]
-kind = "huggingface"
-model = "HuggingFaceTB/SmolLM2-135M-Instruct"  # small enough for a laptop; any causal LM will do
-
-[verifier]
-kind = "{kind}"  # exact, number, math, choice or python
-
-[budget]  # never passed; raise it and run again to go on
-traces = {traces}
-{usd}"""
+_FIRST_LINE = "# `autotune plan {file}` checks this and spends nothing; `autotune run {file}` runs it."
+_STUDENT = {"kind": "huggingface", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_RECORDED = {"kind": "recorded"}
+_SERVER = {
+    "kind": "openai",
+    "base_url": "https://api.deepseek.com/v1",
+    "model": "deepseek-flash",
+    "api_key_env": "DEEPSEEK_API_KEY",
+    "usd_per_mtok": {"input": 0.30, "output": 1.20},
+}
+_COMMENTS = {  # by the start of the line that they end
+    'kind = "recorded"': "the file's own traces, each counted when it is asked for",
+    'kind = "openai"': "any OpenAI-compatible server; `autotune plan --pilot 20` tries it",
+    'model = "deepseek-flash"': "it shows its reasoning, which OpenAI's and Google's models hide",
+    "api_key_env": "the variable that holds the key",
+    "usd_per_mtok": "at peak hours; check these against today's prices",
+    f'model = "{_STUDENT["model"]}"': "small enough for a laptop; any causal LM will do",
+    "[verifier]": "exact, number, math, choice, text, json, sql or python",
+    "[budget]": "never passed; raise it and run again to go on",
+}
 
 
-def init(prompts: Path, destination: Path) -> str:
+@dataclass
+class Written:
+    path: str
+    config: str
+    preview: Preview
+    notes: list[str]
+
+
+def init(
+    prompts: Path,
+    destination: Path,
+    prompt: str | None = None,
+    answer: str | None = None,
+    verifier: str | None = None,
+    overrides: Sequence[str] = (),
+) -> Written:
+    """`prompt` is a column, or a template if it has a placeholder."""
     if destination.exists():
         raise InputError(f"{destination} exists already. Remove it, or name another file with --output.")
-    sheet = Sheet(prompts)
-    n = text_ids(sheet.prompts["prompt"]).n_unique()
-    answers = sheet.answers(required=True, with_traces=True)
-    has_traces = 2 * answers["trace"].null_count() < len(answers)
-    if n < 3:
+    is_fixed = prompts.is_absolute() or is_hub_dataset(prompts)
+    files = {
+        "path": str(prompts) if is_fixed else os.path.relpath(prompts, destination.parent),
+        "template" if prompt and "{" in prompt else "prompt": prompt and prompt.replace("\\n", "\n"),
+        "answer": answer,
+    }
+    draft = {"prompts": files, "teacher": _RECORDED, "student": _STUDENT, "verifier": named_verifier(verifier)}
+    # Only the keys that say how the file is read count here: which teacher the others are for depends on the file.
+    early = [one for one in overrides if one.lstrip().startswith(("prompts.", "verifier.", "teacher.trace"))]
+    reader = _components(overridden(draft, early), destination).config
+    sheet = open_sheet(reader, reader, None)
+    draft["verifier"] = {"kind": sheet.choose_verifier()} | named_verifier(verifier)
+    components, texts = _components(overridden(draft, early), destination), Texts()
+    index = read_prompts(sheet, components.verifier, texts, ignores_spelling=True)
+    if (n := index["text_id"].n_unique()) < 3:
         raise InputError(f"{prompts} has {n} distinct prompts, and a run needs three at the very least. Add more.")
-    columns = [f"{role} = {_quoted(name)}" for role in ("prompt", "answer") if (name := sheet.column(role))]
-    if unseen := [name for name in sheet.cells.columns if fold(name) in ("choices", "options", "context", "passage")]:
-        columns.append(
-            f"# Models see the prompt alone. If they need {_quoted(unseen[0])}, put it in the prompt's text."
-        )
-    epsilon = certifiable(n)
-    text = _CONFIG.format(
-        file=destination.name,
-        epsilon=epsilon or 0.5,
-        why="the tightest that this many prompts certify with ease"
-        if epsilon
-        else "this file is too small to certify it",
-        path=_quoted(str(prompts) if prompts.is_absolute() else os.path.relpath(prompts, destination.parent)),
-        n=n,
-        columns="\n".join(columns),
-        teacher=_RECORDED if has_traces else _SERVER,
-        kind=fitting_kind(answers["answer"].unique().to_list()),
-        traces=min(1000, n),
-        usd="" if has_traces else "usd = 5.0\n",
+
+    values: dict[str, Any] = {"epsilon": certifiable(n) or 0.5, **draft, "budget": {"traces": min(1000, n)}}
+    values["prompts"] = (
+        files | ({} if sheet.layout.template else {"prompt": sheet.layout.prompt}) | {"answer": sheet.layout.answer}
     )
+    keys = overridden({}, overrides)
+    wanted = keys.get("teacher", {})
+    has_traces = 2 * index["has_trace"].sum() > len(index) and not {"base_url", "model"} & wanted.keys()
+    if "reference" in keys:
+        values |= {"teacher": None, "budget": {}}
+    elif wanted.get("kind", "recorded" if has_traces else "openai") == "openai":
+        values["teacher"] = _SERVER | {"system": briefing(sheet, n)}
+        values["budget"]["usd"] = 5.0
+    values = overridden(values, overrides)
+    components = _components(values, destination)
+    shown = preview(components, tables.prompts_of(texts.whole(index.head(256))), sheet)
+
+    why = (
+        "the tightest that this many prompts certify with ease"
+        if certifiable(n)
+        else "this file is too small to certify it"
+    )
+    comments = _COMMENTS | {
+        "epsilon": "the target error" if "epsilon" in keys else f"the target error; {why}",
+        "path": f"{n:,} distinct prompts",
+    }
+    first_line = _FIRST_LINE.format(file=destination.name)
+    text = "\n".join([first_line, *(_commented(line, comments) for line in _lines(values))]) + "\n"
     destination.parent.mkdir(parents=True, exist_ok=True)
     destination.write_text(text, encoding="utf-8")
-    return text
+    return Written(str(destination), text, shown, sheet.notes())
+
+
+def _components(values: Mapping[str, Any], destination: Path) -> Components:
+    config = validated({"name": destination.stem, **values}, destination.absolute().parent, "The new config")
+    return Components(config, {}, lambda _: NotImplemented)
 
 
 def certifiable(n_prompts: int) -> float | None:
@@ -86,5 +127,26 @@ def certifiable(n_prompts: int) -> float | None:
     return None
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _lines(values: Mapping[str, Any]) -> Iterator[str]:
+    """As TOML."""
+    sections = {name: value for name, value in values.items() if isinstance(value, Mapping)}
+    yield from _pairs({key: value for key, value in values.items() if key not in sections})
+    for name, section in sections.items():
+        yield from ("", f"[{name}]", *_pairs(section))
+
+
+def _pairs(table: Mapping[str, Any]) -> list[str]:
+    keys = {key: key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _inline(key) for key in table}
+    return [f"{keys[key]} = {_inline(value)}" for key, value in table.items() if value is not None]
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
+
+
+def _commented(line: str, comments: Mapping[str, str]) -> str:
+    return next((f"{line}  # {comment}" for start, comment in comments.items() if line.startswith(start)), line)

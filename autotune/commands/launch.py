@@ -3,12 +3,12 @@
 import gc
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.config import Config
-from autotune.config.loading import ConfigSource, load_config
+from autotune.config.loading import ConfigSource, Overrides, load_config
 from autotune.errors import InputError
 from autotune.flows.job import Job
 from autotune.flows.training import train_until_certified
@@ -25,7 +25,7 @@ from autotune.storage.spending import discard_purchases
 
 
 def run(
-    config: ConfigSource, overrides: Sequence[str] = (), *, watcher: Watcher | None = None, track: bool = True
+    config: ConfigSource, overrides: Overrides = (), *, watcher: Watcher | None = None, track: bool = True
 ) -> Result:
     """Start the run that `config` names, or continue it. `track=False` leaves out Prefect and MLflow."""
     loaded = load_config(config, overrides)
@@ -33,9 +33,7 @@ def run(
         return launch(Run(runs_folder() / loaded.name), loaded, tracking if track else None, watcher)
 
 
-def resume(
-    run: str | Path, overrides: Sequence[str] = (), *, watcher: Watcher | None = None, track: bool = True
-) -> Result:
+def resume(run: str | Path, overrides: Overrides = (), *, watcher: Watcher | None = None, track: bool = True) -> Result:
     """Continue from the run's folder alone: its prompt files are not read again."""
     opened = Run.open(run)
     with using_home(home_of_run(opened.path)), Tracking() as tracking:

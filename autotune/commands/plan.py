@@ -7,22 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.commands.preview import Preview, preview
 from autotune.components import Components
 from autotune.config import Config
-from autotune.config.loading import ConfigSource, load_config
+from autotune.config.loading import ConfigSource, Overrides, load_config
 from autotune.errors import HiddenReasoningError, InputError
 from autotune.method.history import History
 from autotune.method.records import UNTRAINED
 from autotune.problems import Drawn
 from autotune.prompts.enlarging import enlargement
-from autotune.protocols import PromptSet, RoundContext
+from autotune.protocols import RoundContext
 from autotune.results.notes import certificate_notes, prompt_notes
 from autotune.sources.judging import judge
 from autotune.sources.local import Local
 from autotune.sources.paid.generator import collect_batch
 from autotune.steps.preparing import Prepared, prepare
+from autotune.storage import tables
 from autotune.storage.home_search import home_of_config
-from autotune.storage.run import Run, StoredPrompts, runs_folder
+from autotune.storage.run import Run, runs_folder
 from autotune.storage.spending import open_account, pilot_ledger
 from autotune.types import Prompt, Request
 from autotune.verifiers.grader import Grader
@@ -45,13 +47,14 @@ class Estimate:
     traces_most: int
     screened_per_second: float
     seconds_most: float
+    preview: Preview
     usd_per_trace: float | None = None
     usd_most: float | None = None
     pilot: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
 
 
-def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) -> Estimate:
+def plan(config: ConfigSource, overrides: Overrides = (), pilot: int = 0) -> Estimate:
     """Spends nothing, unless `pilot` asks for that many traces. They go into the store, where runs find them."""
     loaded = load_config(config, overrides)
     with home_of_config(config, loaded):
@@ -61,15 +64,14 @@ def plan(config: ConfigSource, overrides: Sequence[str] = (), pilot: int = 0) ->
 def _estimate(loaded: Config, pilot: int) -> Estimate:
     run = Run(runs_folder() / loaded.name).refresh()
     prepared = prepare(run, loaded)
-    components, (history, pool) = prepared.components, _preview(run, prepared)
+    components, (history, prompts) = prepared.components, _beginning(run, prepared, max(pilot, 256))
     edition = history.edition
-    prompts = pool.take(range(min(len(pool), max(pilot, 256))))
-    least, most = _traces(components, len(pool))
+    least, most = _traces(components, edition.n_pool)
     rate = _screening_rate(components, prompts)
     # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts, after its retries.
     rollouts = (
-        min(len(pool), 100 / loaded.epsilon) * 3
-        + (10 + components.student.retries) * min(most, len(pool))
+        min(edition.n_pool, 100 / loaded.epsilon) * 3
+        + (10 + components.student.retries) * min(most, edition.n_pool)
         + 5 * edition.n_validation
         + edition.n_certificate
     )
@@ -87,8 +89,10 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
         traces_most=most,
         screened_per_second=rate,
         seconds_most=rollouts / rate,
+        preview=preview(components, prompts, prepared.sheet),
     )
     estimate.notes += [*certificate_notes(history), *prompt_notes(edition)]
+    estimate.notes += prepared.sheet.cells.reading.notes if prepared.sheet else []
     if loaded.source.needs_recorded_trace:
         prompts, n_sampled = [prompt for prompt in prompts if prompt.trace], len(prompts)
         if len(prompts) < n_sampled:
@@ -107,8 +111,8 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
     return estimate
 
 
-def _preview(run: Run, prepared: Prepared) -> tuple[History, PromptSet]:
-    """The history and the pool that a run would begin its work with."""
+def _beginning(run: Run, prepared: Prepared, n_prompts: int) -> tuple[History, list[Prompt]]:
+    """The history and the pool's first prompts that a run would begin its work with."""
     history, new_edition = copy.deepcopy(run.history), prepared.new_edition
     if prepared.configured:
         history.add(prepared.configured)
@@ -116,11 +120,10 @@ def _preview(run: Run, prepared: Prepared) -> tuple[History, PromptSet]:
         history.add(new_edition.edition)
     if larger := enlargement(run, history, prepared.components.curriculum, new_edition):
         history.add((new_edition := larger).edition)
-    if not new_edition:
-        return history, run.prompts("pool")
-    if new_edition.tables:
-        return history, StoredPrompts(new_edition.tables["pool"].lazy(), new_edition.edition.n_pool)
-    return history, Drawn(prepared.components.problem, "pool", new_edition.edition.n_pool)
+    if new_edition and new_edition.sets:
+        return history, tables.prompts_of(new_edition.sets["pool"].head(n_prompts))
+    pool = Drawn(prepared.components.problem, "pool", history.edition.n_pool) if new_edition else run.prompts("pool")
+    return history, pool.take(range(min(len(pool), n_prompts)))
 
 
 def _traces(components: Components, n_pool: int) -> tuple[int, int]:

@@ -15,6 +15,14 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(Path((info.context or {}).get("folder", ".")).absolute() / path.expanduser()))
 
 
+def is_hub_dataset(path: Path) -> bool:
+    return str(path).startswith("hf:")
+
+
+def _file_or_hub_dataset(path: Path, info: ValidationInfo) -> Path:
+    return path if is_hub_dataset(path) else _beside_config(path, info)
+
+
 def _folder_or_hub_name(model: str, info: ValidationInfo) -> str:
     local = _beside_config(Path(model), info)
     return str(local) if info.context and local.is_dir() else model
@@ -30,6 +38,7 @@ def one_of(registry: Mapping[str, str]) -> AfterValidator:
 
 
 File = Annotated[Path, AfterValidator(_beside_config)]
+Location = Annotated[Path, AfterValidator(_file_or_hub_dataset)]
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_hub_name)]
 Code = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 Template = Annotated[str, Field(pattern=r"\{prompt\}")]

@@ -10,31 +10,72 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from autotune.config.base import Section
+from autotune.config.given_rows import is_table
 from autotune.config.run import Config
+from autotune.config.shorthand import as_section, with_objects_named
 from autotune.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
+Overrides = Sequence[str] | Mapping[str, Any]
+"""Each is `key.path=value`, where the value is TOML or else plain text; or they are a dict by such keys."""
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Each override is `key.path=value`, where the value is TOML or else plain text."""
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     folder, where = Path.cwd(), "The config"
     if isinstance(source, Config):
         values = source.model_dump(mode="json", exclude_none=True)
     elif isinstance(source, Mapping):
-        values = {"name": "autotune", **source}
-    else:
+        values = {"name": "autotune", **{name: as_section(name, value) for name, value in source.items()}}
+    elif isinstance(source, str | Path):
         path = Path(source).expanduser()
         folder, where, values = path.absolute().parent, str(path), {"name": path.stem, **_read(path)}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"--set takes key.path=value, such as budget.traces=500, and not {override!r}.")
-        values = _with(values, key.strip().split("."), _value(text.strip()))
+    else:
+        raise InputError('A config is a path or a dict. Rows go inside one: {"prompts": frame, "teacher": ...}.')
+    return validated(with_objects_named(overridden(values, overrides)), folder, where)
+
+
+def validated(values: Mapping[str, Any], folder: Path, where: str) -> Config:
     try:
         return Config.model_validate(values, context={"folder": folder})
     except ValidationError as error:  # not chained: its text would repeat the values, and one may be a key
         raise InputError(f"{where}: " + " ".join(map(_explain, error.errors()))) from None
+
+
+def overridden(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """A section that is given another `kind` loses the keys that only the old one has."""
+    changes = list(_changes(overrides))
+    result = dict(values)
+    for (name, *rest), kind in changes:
+        if rest == ["kind"] and isinstance(old := result.get(name), Mapping) and old.get("kind", kind) != kind:
+            shared = _keys_of(name, kind)
+            result[name] = {key: value for key, value in old.items() if key in shared}
+    for path, value in changes:
+        result = _with(result, path, value)
+    return result
+
+
+def _changes(overrides: Overrides) -> Iterator[tuple[list[str], Any]]:
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            section = as_section(key, value)
+            if isinstance(section, Mapping) and not is_table(section):
+                yield from (([*key.split("."), *inner.split(".")], own) for inner, own in section.items())
+            else:
+                yield key.split("."), value
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes key.path=value, such as budget.traces=500, and not {override!r}.")
+        yield key.strip().split("."), _value(text.strip())
+
+
+def _keys_of(name: str, kind: Any) -> set[str]:
+    """Those that a section of this kind takes."""
+    models = list(sections_in(Config.model_fields[name].annotation)) if name in Config.model_fields else []
+    own = [model for model in models if kind in get_args(getattr(model.model_fields.get("kind"), "annotation", None))]
+    keys = {field.alias or key for model in own or models for key, field in model.model_fields.items()}
+    return keys if own else keys - {"function", "database"}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

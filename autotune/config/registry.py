@@ -12,7 +12,10 @@ METHODS = {
 VERIFIERS = {
     "exact": "autotune.verifiers.simple:Exact",
     "number": "autotune.verifiers.simple:Number",
-    "math": "autotune.verifiers.isolated:Math",
+    "math": "autotune.verifiers.maths:Math",
     "choice": "autotune.verifiers.simple:Choice",
-    "python": "autotune.verifiers.isolated:FunctionVerifier",
+    "text": "autotune.verifiers.simple:Text",
+    "json": "autotune.verifiers.json_answers:Json",
+    "sql": "autotune.verifiers.sql:Sql",
+    "python": "autotune.verifiers.function:FunctionVerifier",
 }

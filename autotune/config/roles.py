@@ -12,6 +12,7 @@ from autotune.config.base import (
     Count,
     Section,
 )
+from autotune.types import Input, Messages
 
 if TYPE_CHECKING:
     from autotune.components import Components
@@ -59,6 +60,10 @@ class SourceConfig(Section):
         """The label, with a hash of all that decides the replies. Another writer is another teacher."""
         decisive = self.model_dump(exclude=OPERATING_KEYS | MORE_TRIES_KEYS | LIMIT_KEYS, exclude_defaults=True)
         return f"{self.label} ({draws.key(json.dumps(decisive, sort_keys=True), identity or '') >> 40:06x})"
+
+    def asked(self, prompt: Input, components: "Components") -> Messages | None:
+        """What it is sent for this prompt; None if its traces are there already."""
+        return None
 
     def max_tries(self, n_prompts: int, delta: float) -> int:
         return 1

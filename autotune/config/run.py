@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from autotune.config.base import Code, Count, Dollars, File, Seconds, Section, Share, code_identity, one_of
-from autotune.config.registry import METHODS, VERIFIERS
+from autotune.config.base import Count, Dollars, File, Section, Share, one_of
+from autotune.config.prompts import Prompts
+from autotune.config.registry import METHODS
 from autotune.config.roles import SourceConfig
 from autotune.config.sources import (
     AnyReference,
@@ -17,23 +18,9 @@ from autotune.config.sources import (
     GoldReference,
 )
 from autotune.config.students import AnyStudent, TableConfig
+from autotune.config.verifier import VerifierConfig
 
 Name = Annotated[str, Field(pattern=r"^\w[\w .+=-]*$", max_length=120)]
-
-
-class Prompts(Section):
-    path: File
-    """A .jsonl, .json, .csv, .tsv or .parquet file, or a folder or glob of them."""
-    prompt: str | None = None
-    """The column of prompts. The usual names are found unaided."""
-    answer: str | None = None
-    """The column of gold answers. The usual names are found unaided."""
-    holdout: File | None = None
-    """The certificate's prompts. By default they are split off by content hash."""
-    group: str | None = None
-    """Rows that share this column's value stay on one side of the split."""
-    owned: File | None = None
-    """Traces that you already have, as `export --traces` writes them. They cost nothing."""
 
 
 class Split(Section):
@@ -66,24 +53,6 @@ class AutomatonConfig(_Problem):
 
 class AdditionConfig(_Problem):
     name: Literal["addition"]
-
-
-class VerifierConfig(Section):
-    kind: Annotated[str, one_of(VERIFIERS)] = "exact"
-    """How a stated answer is judged; see docs/prompts.md."""
-    function: Code | None = None
-    """For `python`: `module:name` of `f(answer, row) -> bool`."""
-    timeout: Seconds = 5.0
-    """Seconds for one `math` or `python` check."""
-
-    @model_validator(mode="after")
-    def _function_goes_with_python(self) -> Self:
-        if (self.kind == "python") != (self.function is not None):
-            raise ValueError('kind = "python" and function = "module:name" go together: give both or neither')
-        return self
-
-    def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
-        return code_identity(self.function, folder)
 
 
 class Budget(Section):
@@ -153,6 +122,9 @@ class Config(Section):
     def account(self) -> str:
         return self.budget.account or self.name
 
+    def with_verifier(self, kind: str | None) -> Self:
+        return self.model_copy(update={"verifier": self.verifier.model_copy(update={"kind": kind})})
+
     @model_validator(mode="after")
     def _prompts_have_a_source(self) -> Self:
         if (self.prompts is None) == (self.problem is None):
@@ -161,7 +133,7 @@ class Config(Section):
             raise ValueError("give [teacher] or [reference], not both")
         if self.prompts and not (self.teacher or self.reference):
             raise ValueError("[prompts] needs a source of traces: add [teacher] or [reference]")
-        if self.problem and (self.teacher or self.verifier != VerifierConfig()):
+        if self.problem and (self.teacher or self.verifier.kind not in (None, "exact")):
             raise ValueError("[problem] brings its own teacher and verifier: remove [teacher] and [verifier]")
         if self.prompts and isinstance(self.reference, BuiltinReference):
             raise ValueError('the "builtin" reference serves a [problem] only: choose another kind')

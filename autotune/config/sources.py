@@ -23,6 +23,7 @@ from autotune.config.base import (
     code_identity,
 )
 from autotune.config.roles import Reference, SourceConfig, Teacher
+from autotune.types import Input, Messages, as_messages
 
 if TYPE_CHECKING:
     from autotune.components import Components
@@ -36,11 +37,14 @@ class Chat(SourceConfig):
     """How a language model is asked for a trace."""
 
     system: str | None = None
-    """The system prompt."""
+    """The system prompt. It leads a row's own."""
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. The default asks for reasoning and the verifier's answer form."""
     max_tokens: Count = 4096
     """The longest reply."""
+
+    def asked(self, prompt: Input, components: "Components") -> Messages:
+        return as_messages(prompt, self.template or components.default_template, self.system)
 
 
 class Paid(SourceConfig):
@@ -163,6 +167,9 @@ class Function(Paid):
     def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
         return code_identity(self.function, folder)
 
+    def asked(self, prompt: Input, components: "Components") -> Messages:
+        return as_messages(prompt)
+
     @property
     def label(self) -> str:
         return self.function
@@ -174,7 +181,7 @@ class GoldAnswers(SourceConfig):
     def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import GoldAnswerWriter
 
-        return GoldAnswerWriter()
+        return GoldAnswerWriter(components.verifier)
 
 
 # Sections
@@ -199,7 +206,7 @@ class RecordedTeacher(SourceConfig):
     def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import Recorded
 
-        return Recorded()
+        return Recorded(components.verifier)
 
 
 class BuiltinTeacher(SourceConfig):

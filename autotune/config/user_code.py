@@ -9,12 +9,15 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from autotune.config.user_objects import OBJECTS, given_object
 from autotune.errors import InputError
 
 
 def load_object(spec: str, folder: Path) -> Any:
     """Import `spec`, looking in `folder` (the config's) before the installed packages."""
     module_name, _, name = spec.partition(":")
+    if module_name == OBJECTS:
+        return given_object(name)
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
         importlib.invalidate_caches()
@@ -38,6 +41,8 @@ def fingerprint(spec: str, folder: Path) -> str:
     if not callable(function):
         raise InputError(f"{spec} is not a function.")
     module_name, _, name = spec.partition(":")
+    if module_name == OBJECTS:
+        return name  # which ends in such a digest
     if inspect.isfunction(plain := inspect.unwrap(function)) and "<" not in plain.__qualname__:
         module_name, name = plain.__module__, plain.__name__
     try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from autotune import draws
+from autotune.errors import warn
 from autotune.protocols import Model, Verifier
 from autotune.types import Bools, Floats, Ints, Prompt, Rollouts, Seeds, Texts
 from autotune.verifiers.grader import Grader, answers_of
@@ -54,11 +55,14 @@ class PromptBatch:
         return self._replies(rows.repeat(seeds.shape[1]), self.models(model).sample(self._inputs[rows].tolist(), seeds))
 
     def correct(self, rows: Ints, answers: Texts) -> Bools:
-        """A verifier's fault is not correct, and marks the prompt."""
+        """An answer on which the user's function raises is wrong. A check that does not finish marks the prompt too."""
         correct, new = self._was_correct[rows], np.flatnonzero(answers != self._judged[rows])
         verdicts = np.array(self._grader([self.prompts[i] for i in rows[new].tolist()], answers[new].tolist()), object)
         correct[new] = verdicts == "correct"
         self.faulted[rows[new[verdicts == "error"]]] = True
+        if "raised" in verdicts:
+            kind = self.verifier.fault.partition(":")[0]  # without the answer, so that this is said once
+            warn(f"The verifier raised {kind:.80} on some of the student's answers. They count as wrong.")
         self._judged[rows[new]], self._was_correct[rows[new]] = answers[new], correct[new]
         return correct
 
@@ -68,7 +72,7 @@ class PromptBatch:
         np.add.at(self.n_cut_off, rows[rollouts.cut_off], 1)
         texts = np.fromiter(rollouts.texts, object, len(rows))
         answers, new = self._answers[rows], np.flatnonzero(texts != self._texts[rows])
-        answers[new] = answers_of(Rollouts(texts[new].tolist(), np.zeros(len(new), bool)))
+        answers[new] = answers_of(Rollouts(texts[new].tolist(), np.zeros(len(new), bool)), self.verifier)
         self._texts[rows[new]], self._answers[rows[new]] = texts[new], answers[new]
         answers[rollouts.cut_off] = None
         return Replies(answers, texts, rollouts.log_probs)

@@ -18,6 +18,7 @@ FREE_KEYS = (
     "budget.*",
     "workers.*",
     "verifier.timeout",
+    "verifier.database",  # what it holds is compared
     "student.device",
     "student.server",
     "student.gradient_checkpointing",
@@ -36,7 +37,7 @@ def changed_keys(history: History, config: Config, identities: Mapping[str, str]
     ]
     pinned = json.loads(history.configured.identities)
     edited = [part for part in ("student", "verifier") if part in pinned and pinned[part] != identities.get(part)]
-    faults = faults or [f"the {part}'s code or weights have changed" for part in edited]
+    faults = faults or [f"the {part}'s code, weights or database have changed" for part in edited]
     if faults:
         raise InputError(
             f"The run {history.config.name!r} cannot go on with this config: {'; '.join(faults)}. Its past work would "

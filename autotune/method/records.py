@@ -1,7 +1,7 @@
 """The record of each kind of step. A model is named by the round that trained it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 UNTRAINED = -1
@@ -64,6 +64,7 @@ class Edition:
     enlarged_from: float = 1.0  # the certificate side also has the prompts whose hash is above this
     ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
     n_unscorable: int = 0  # units that belong to the certificate side, and were on another: they count as wrong
+    layout: str = field(default="", compare=False)  # JSON: what the file's columns were taken to mean
 
     @property
     def owned_digest(self) -> str:

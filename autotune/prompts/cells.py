@@ -1,74 +1,136 @@
-"""Any supported file as one table of text cells, each exactly as it was typed."""
+"""Any supported file as pages of text cells, each exactly as it was typed."""
 
-import glob
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import partial
+import ast
+import json
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from autotune.errors import InputError
-from autotune.prompts.formats.delimited import read_delimited
-from autotune.prompts.formats.json_rows import read_json
-from autotune.prompts.formats.parquet import read_parquet
-from autotune.prompts.formats.rows import FILE, ROW, fold
+from autotune.prompts.formats.reading import Reading
+from autotune.prompts.formats.rows import FILE, JSON_PREFIX, ROW, TypedDecimal, fold, json_cell
+from autotune.prompts.locations import Reader, sources_at, without_part
+from autotune.prompts.spill import Spill, Stored
+
+NESTED = rf"^{JSON_PREFIX}[\[{{]"  # a pattern for a cell that was a list or an object in its file
+_SAMPLE_ROWS = 100  # whose objects show which keys a nested column has
 
 
 @dataclass(frozen=True)
+class Page:
+    """Some thousand rows. A column is named as in the file, or by a path into one: `answers.text.0`."""
+
+    file: Path
+    places: pl.DataFrame  # FILE and ROW
+    columns: dict[str, Stored]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def raw(self, column: str | None) -> pl.Series:
+        """A cell that was not text in its file has JSON_PREFIX."""
+        if column in self.columns:
+            return self.columns[column]().to_series()
+        parent, _, key = (column or "").rpartition(".")
+        if not parent:
+            return nulls(len(self))
+        inner = (_item(value, key) for value in map(parsed, self.values(parent)))
+        return pl.Series([value if isinstance(value, str) else json_cell(value) for value in inner], dtype=pl.String)
+
+    def text(self, column: str | None) -> pl.Series:
+        """As typed, but for line ends. A blank cell is null."""
+        typed = self.raw(column).str.strip_prefix(JSON_PREFIX)
+        if typed.str.contains("\r", literal=True).any():
+            typed = typed.str.replace_all("\r\n", "\n", literal=True)
+        return only_where(typed.str.contains(r"\S"), typed)
+
+    def values(self, column: str | None) -> list[Any]:
+        """With the types that they had in their file."""
+        return [
+            json.loads(cell[1:], parse_float=TypedDecimal) if cell and cell[0] == JSON_PREFIX else cell
+            for cell in self.raw(column).to_list()
+        ]
+
+    def refuse(self, faulty: pl.Series | Iterable[int], fault: str) -> None:
+        """Raise an error that names the first faulty row, if there is one. `faulty` is a mask, or the rows' indices."""
+        rows = faulty.arg_true().to_list() if isinstance(faulty, pl.Series) else list(faulty)
+        if rows:
+            others = f" At least {len(rows) - 1:,} more rows have the same fault." if len(rows) > 1 else ""
+            raise InputError(f"{self.file}, row {self.places[ROW][rows[0]]}: {fault}{others}")
+
+
+@dataclass
 class Cells:
-    rows: pl.DataFrame  # the files' columns, with FILE and ROW
-    files: list[Path]
+    path: Path
+    reading: Reading
+    files: list[Path] = field(default_factory=list)
+    pages: list[Page] = field(default_factory=list)
+    is_filled: dict[str, bool] = field(default_factory=dict)  # for each column, whether any of its cells is
+    nested: list[str] = field(default_factory=list)  # the keys of the columns that hold objects, as paths
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in self.rows.columns if name not in (FILE, ROW)]
+        return list(self.is_filled)
 
-    def place(self, i: int) -> str:
-        """Where the user finds row `i`."""
-        return f"{self.files[self.rows[FILE][i]]}, row {self.rows[ROW][i]}"
+    def named(self, name: str) -> str | None:
+        """The column that the user means, in any letter case; None if there is none, or more than one."""
+        if name in self.is_filled:
+            return name
+        same = [column for column in (*self.columns, *self.nested) if fold(column) == fold(name)]
+        if len(same) == 1:
+            return same[0]
+        parent, _, key = name.rpartition(".")
+        path = f"{found}.{key}" if parent and (found := self.named(parent)) else None
+        return path if path and any(page.raw(path).count() for page in self.pages) else None
+
+    def listed(self) -> str:
+        return ", ".join(name[:60] for name in (*self.columns, *self.nested)[:40])
 
 
-def read_cells(path: Path, usual_names: Collection[str]) -> Cells:
-    """Read a file, a folder or a glob. `usual_names`, folded, tell a table's header from a title above it."""
-    files = _files(path)
-    frames = []
-    spellings: dict[str, str] = {}
-    for number, file in enumerate(files):
-        for frame in _read_file(file, usual_names):
-            frames.append(_respelled(frame, spellings).with_columns(pl.lit(number, pl.UInt32).alias(FILE)))
-    cells = Cells(pl.concat(frames, how="diagonal") if frames else pl.DataFrame(), files)
-    if cells.columns:
-        has_text = pl.any_horizontal(pl.exclude(FILE, ROW).str.contains(r"\S"))
-        cells = Cells(cells.rows.filter(has_text), files)
-    if not cells.columns or cells.rows.is_empty():
+def read_cells(path: Path, reading: Reading) -> Cells:
+    path, reading.part = without_part(path)
+    cells, spill, spellings = Cells(path, reading), Spill(), dict[str, str]()
+    for number, (file, reader) in enumerate(sources_at(path, reading)):
+        cells.files.append(file)
+        for frame in _frames(file, reader, reading):
+            frame = _respelled(frame, spellings).with_columns(pl.lit(number, pl.UInt32).alias(FILE))
+            if frame.width > 2:
+                _add_page(cells, file, frame, spill)
+    if reading.part:
+        raise InputError(f"{path} has no parts, so {reading.part!r} cannot be one. Remove #{reading.part}.")
+    if not cells.pages:
         raise InputError(f"{path} has no rows. It needs a header and at least one row, or one JSON object a line.")
     return cells
 
 
-def _files(path: Path) -> list[Path]:
-    kinds = ", ".join(_READERS)
-    if path.is_file():
-        if path.suffix.lower() not in _READERS:
-            raise InputError(f"{path} is not a kind of file that can be read. Save it as one of {kinds}.")
-        return [path]
-    found = path.glob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    hidden = (".", "~$")  # Excel's lock files begin with the latter
-    files = sorted(file for file in found if file.suffix.lower() in _READERS and not file.name.startswith(hidden))
-    if not files:
-        raise InputError(
-            f"There is no file at {path}. Give the path of a file ({kinds}), or of a folder or glob of them."
-        )
-    return files
-
-
-def _read_file(file: Path, usual_names: Collection[str]) -> list[pl.DataFrame]:
+def _frames(file: Path, reader: Reader, reading: Reading) -> Iterator[pl.DataFrame]:
     try:
-        return list(_READERS[file.suffix.lower()](file, usual_names))
+        yield from reader(file, reading)
     except UnicodeError:
         raise InputError(f'{file} is not valid UTF-8 text. Save it again as UTF-8 (in Excel, "CSV UTF-8").') from None
-    except (OSError, pl.exceptions.PolarsError) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException, pl.exceptions.PolarsError) as error:
         raise InputError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None
+
+
+def _add_page(cells: Cells, file: Path, frame: pl.DataFrame, spill: Spill) -> None:
+    has_text = frame.select(pl.exclude(FILE, ROW).str.contains(r"\S").fill_null(False))
+    for column in has_text:
+        cells.is_filled[column.name] = cells.is_filled.get(column.name, False) or column.any()
+    frame = frame.filter(has_text.select(pl.any_horizontal(pl.all())).to_series())
+    if frame.is_empty():
+        return
+    for name in has_text.columns if not cells.pages else ():
+        objects = [cell for cell in frame[name].head(_SAMPLE_ROWS) if cell and cell.startswith(JSON_PREFIX + "{")]
+        cells.nested += dict.fromkeys(f"{name}.{key}" for cell in objects for key in json.loads(cell[1:]))
+    columns = {name: spill.put(frame[name].to_frame()) for name in has_text.columns}
+    cells.pages.append(Page(file, frame.select(FILE, ROW), columns))
 
 
 def _respelled(frame: pl.DataFrame, spellings: dict[str, str]) -> pl.DataFrame:
@@ -80,10 +142,42 @@ def _respelled(frame: pl.DataFrame, spellings: dict[str, str]) -> pl.DataFrame:
     return frame.rename({name: spellings[fold(name)] for name in frame.columns})
 
 
-_READERS: dict[str, Callable[[Path, Collection[str]], Iterator[pl.DataFrame]]] = {
-    ".jsonl": read_json,
-    ".json": read_json,
-    ".csv": partial(read_delimited, ",;\t|"),
-    ".tsv": partial(read_delimited, "\t,;|"),
-    ".parquet": read_parquet,
-}
+def parsed(value: Any) -> Any:
+    """A list or an object that was typed as text, as it must be in CSV: in JSON, or as pandas prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):  # which reads literals, and runs nothing
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                if isinstance(found := parse(value.strip()), list | dict):
+                    return found
+    return value
+
+
+def _item(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and int(key) < len(value) else None
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def as_text(value: Any) -> str:
+    """A value as a part of a prompt. A list of texts is their lines."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n")
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(map(as_text, value))
+    return (json_cell(value) or "").removeprefix(JSON_PREFIX)
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def only_where(mask: pl.Series, cells: pl.Series) -> pl.Series:
+    """The cells where the mask is true, and null elsewhere."""
+    return cells.zip_with(mask.fill_null(False), nulls(len(cells)))
+
+
+def nulls(length: int) -> pl.Series:
+    return pl.repeat(None, length, dtype=pl.String, eager=True)

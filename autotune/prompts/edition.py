@@ -1,6 +1,8 @@
 """A run's prompts as they are today."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import polars as pl
@@ -13,28 +15,48 @@ from autotune.errors import InputError
 from autotune.method.certificate import held_out_sizes
 from autotune.method.records import Edition
 from autotune.prompts import split
-from autotune.prompts.distinct import canonical_ids, digest_of, distinct, hashes, read_prompts, row_ids, text_ids
+from autotune.prompts.distinct import distinct, one_a_trace, read_prompts
+from autotune.prompts.identifiers import digest_of, identified, row_ids
+from autotune.prompts.layout import Layout
 from autotune.prompts.sheet import Sheet
+from autotune.prompts.spill import PromptTable, Texts
 from autotune.sources.local import completed
 from autotune.storage import tables
 from autotune.storage.journal import Step
-from autotune.verifiers.extract import extract
 from autotune.verifiers.grader import Grader
+
+SIDES = ("pool", "validation", "certificate")
 
 
 class NewEdition(NamedTuple):
     edition: Edition
-    tables: dict[str, pl.DataFrame]
+    sets: Mapping[str, PromptTable] = {}  # by side; a built-in problem has none
+    others: Mapping[str, pl.DataFrame] = {}  # `owned` and `sides`
 
 
-def read_edition(components: Components, last: Step | None) -> NewEdition | None:
+def open_sheet(config: Config, began_with: Config, last: Step | None) -> Sheet:
+    """The run's own file, to be read as the run has read it so far."""
+    assert config.prompts
+    # A row's id covers its trace, so a run goes on reading that when its teacher has been replaced.
+    recorded = began_with.teacher if isinstance(began_with.teacher, RecordedTeacher) else None
+    return Sheet(
+        config.prompts.path,
+        config.prompts,
+        config.verifier,
+        like=Layout.recorded(last.record.layout) if last and isinstance(last.record, Edition) else None,
+        with_traces=recorded is not None,
+        trace=recorded.trace if recorded else None,
+    )
+
+
+def read_edition(components: Components, last: Step | None, sheet: Sheet | None = None) -> NewEdition | None:
     """The edition that follows `last`; None if nothing has changed. Bad input is refused here, before any work."""
     before = last.record if last else None
     assert before is None or isinstance(before, Edition)
     number = before.number + 1 if before else 0
     if components.config.problem:
         return _drawn(components, number, before)
-    return _from_files(components, number, last, before)
+    return _from_files(components, sheet or open_sheet(components.config, components.began_with, last), last, before)
 
 
 def _drawn(components: Components, number: int, before: Edition | None) -> NewEdition | None:
@@ -47,13 +69,14 @@ def _drawn(components: Components, number: int, before: Edition | None) -> NewEd
         if sizes == (before.n_pool, before.n_validation, before.n_certificate):
             return None
     digest = f"{draws.key(config.problem.model_dump_json(), config.seed):016x}"
-    return NewEdition(Edition(number, digest, f"{digest} {sizes}", sum(sizes), *sizes), {})
+    return NewEdition(Edition(number, digest, f"{digest} {sizes}", sum(sizes), *sizes))
 
 
-def _from_files(components: Components, number: int, last: Step | None, before: Edition | None) -> NewEdition | None:
+def _from_files(components: Components, sheet: Sheet, last: Step | None, before: Edition | None) -> NewEdition | None:
     config = components.config
     ignores_spelling = before.ignores_spelling if before else True
-    in_file, in_holdout = _read_files(components, ignores_spelling)
+    texts = Texts()
+    in_file, in_holdout = _read_files(components, sheet, texts, ignores_spelling)
     read = pl.concat([in_file, in_holdout])
     to_split = in_file.filter(~pl.col("unit").is_in(in_holdout["unit"].implode()))
 
@@ -66,7 +89,9 @@ def _from_files(components: Components, number: int, last: Step | None, before: 
     n_unscorable = _count_unscorable(assigned, rows, config.epsilon)
 
     sides = pl.concat([earlier_sides, rows.select("canonical_id", "side")]).unique("canonical_id")
-    owned, n_unusable = _owned(components, rows.filter(side="pool"), sides, ignores_spelling)
+    owned, n_unusable = _owned(
+        components, sheet.layout, PromptTable(rows.filter(side="pool"), texts), sides, ignores_spelling
+    )
     sides = pl.concat([sides, owned.select("canonical_id", side=pl.lit("pool"))]).unique("canonical_id")
     sets = _ordered_sets(rows, config, last)
     fingerprint = fingerprint_of(sets, owned)
@@ -75,8 +100,8 @@ def _from_files(components: Components, number: int, last: Step | None, before: 
         if before.fingerprint in (fingerprint, fingerprint_of(as_format_1, owned)):
             return None
     edition = Edition(
-        number=number,
-        digest=digest_of(read["text_id"], hashes(read["answer"].fill_null(""))),
+        number=before.number + 1 if before else 0,
+        digest=digest_of(read["text_id"], read["answer_id"]),
         fingerprint=fingerprint,
         n_prompts=read["text_id"].n_unique(),
         n_pool=len(sets["pool"]),
@@ -88,23 +113,32 @@ def _from_files(components: Components, number: int, last: Step | None, before: 
         enlarged_from=enlarged_from,
         ignores_spelling=ignores_spelling,
         n_unscorable=n_unscorable,
+        layout=sheet.layout.as_json(),
     )
-    stored = {name: part.select(*tables.SCHEMAS[name]) for name, part in (sets | {"owned": owned}).items()}
-    return NewEdition(edition, stored | {"sides": sides.sort("canonical_id")})
+    others = {"owned": owned.select(*tables.SCHEMAS["owned"]), "sides": sides.sort("canonical_id")}
+    return NewEdition(edition, {side: PromptTable(index, texts) for side, index in sets.items()}, others)
 
 
-def _read_files(components: Components, ignores_spelling: bool) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _read_files(
+    components: Components, sheet: Sheet, texts: Texts, ignores_spelling: bool
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The distinct prompts of `path` and of `holdout`, each with its unit."""
-    config, files, first_teacher = components.config, components.config.prompts, components.began_with.teacher
+    files, verifier = components.config.prompts, components.verifier
     assert files
-    # A row's id covers its trace, so a run goes on reading that when its teacher has been replaced.
-    recorded = first_teacher if isinstance(first_teacher, RecordedTeacher) else None
-    rows = read_prompts(files.path, config, components.verifier, recorded).with_columns(held=False)
+    rows = read_prompts(sheet, verifier, texts, ignores_spelling).with_columns(held=False)
+    if components.config.source.needs_recorded_trace and not rows["has_trace"].any():
+        found = (
+            f"has no trace in {sheet.layout.trace}" if sheet.layout.trace else "has no column that looks like the trace"
+        )
+        sheet.columns.refuse("trace", f'{found}, which the recorded teacher needs (kind = "answers" needs none)')
     if files.holdout:
-        rows = pl.concat([rows, read_prompts(files.holdout, config, components.verifier, None).with_columns(held=True)])
-    rows = split.with_units(rows.with_columns(canonical_id=canonical_ids(rows["prompt"], ignores_spelling)))
+        holdout = replace(
+            sheet, path=files.holdout, like=sheet.layout, with_traces=False, trace=None, usual_part="test"
+        )
+        rows = pl.concat([rows, read_prompts(holdout, verifier, texts, ignores_spelling).with_columns(held=True)])
+    rows = split.with_units(rows)
     if ignores_spelling:
-        split.refuse_joined_groups(rows)
+        split.refuse_joined_groups(rows, texts)
     return distinct(rows.filter(held=False)), distinct(rows.filter(held=True))
 
 
@@ -143,33 +177,33 @@ def fingerprint_of(sets: dict[str, pl.DataFrame], owned: pl.DataFrame) -> str:
 
 
 def _owned(
-    components: Components, pool: pl.DataFrame, sides: pl.DataFrame, ignores_spelling: bool
+    components: Components, layout: Layout, pool: PromptTable, sides: pl.DataFrame, ignores_spelling: bool
 ) -> tuple[pl.DataFrame, int]:
     """The user's own traces that pass the verifier and are not held out, and how many others there were."""
-    files = components.config.prompts
+    files, verifier = components.config.prompts, components.verifier
     assert files
     if not files.owned:
-        return pool.clear(), 0
-    sheet = Sheet(files.owned)
-    rows = sheet.prompts.drop("reply").hstack(sheet.answers(required=False, with_traces=True))
-    sheet.refuse(
-        rows["trace"].is_null(), "an owned row needs a trace: a `reasoning` column, or an assistant's last turn."
-    )
-    rows = rows.with_columns(
-        text_id=text_ids(rows["prompt"]),
-        canonical_id=canonical_ids(rows["prompt"], ignores_spelling),
-        extra=sheet.extras(sheet.column("prompt"), sheet.column("answer")),
-    )
-    matched = rows.select("text_id", "trace").join(pool.drop("trace"), on="text_id")  # judged by the pool's gold answer
+        return pool.texts.whole(pool.index.clear()), 0
+    like = Layout(is_format_1=layout.is_format_1)
+    sheet = Sheet(files.owned, verifier=components.config.verifier, like=like, with_traces=True, needs_gold=False)
+    parts = []
+    for page, own in sheet.rows(verifier):
+        fault = "an owned row needs a trace: a `reasoning` column, or an assistant's last turn."
+        page.refuse(own["traces"].is_null(), fault)
+        parts.append(identified(one_a_trace(own), ignores_spelling))
+    rows = pl.concat(parts)
+    in_pool = pool.texts.whole(pool.index.filter(pl.col("text_id").is_in(rows["text_id"].implode())))
+    matched = rows.select("text_id", "trace").join(in_pool.drop("trace"), on="text_id")  # judged by the pool's gold
     held_out = sides.filter(pl.col("side") != "pool")["canonical_id"]
     outside = rows.filter(
-        ~pl.col("text_id").is_in(pool["text_id"].implode()), ~pl.col("canonical_id").is_in(held_out.implode())
+        ~pl.col("text_id").is_in(in_pool["text_id"].implode()), ~pl.col("canonical_id").is_in(held_out.implode())
     )
     # A prompt that the file lacks has no group, so it could belong to one that is held out.
     outside = (outside.clear() if files.group else outside).with_columns(id="text_id", unit="canonical_id")
     columns = [*tables.SCHEMAS["owned"], "text_id", "canonical_id"]
     owned = pl.concat([matched.select(columns), outside.select(columns)]).unique(["id", "trace"]).sort("id", "trace")
-    owned = owned.with_columns(trace=pl.Series(map(completed, owned["trace"], owned["answer"]), dtype=pl.String))
-    verdicts = Grader(components.verifier)(tables.prompts_of(owned), [extract(trace) for trace in owned["trace"]])
+    traces = [completed(trace, gold, verifier) for trace, gold in owned.select("trace", "answer").iter_rows()]
+    owned = owned.with_columns(trace=pl.Series(traces, dtype=pl.String))
+    verdicts = Grader(verifier).of_replies(tables.prompts_of(owned), traces)
     owned = owned.filter(pl.Series([verdict == "correct" for verdict in verdicts], dtype=pl.Boolean))
     return owned, len(rows) - len(owned)

@@ -6,6 +6,7 @@ not bought would take the easy ones.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -14,13 +15,14 @@ from autotune.config import Config
 from autotune.curricula import Curriculum
 from autotune.method import certificate
 from autotune.method.history import History
-from autotune.method.records import Measured, Ranked
+from autotune.method.records import Edition, Measured, Ranked
 from autotune.prompts import split
-from autotune.prompts.distinct import canonical_ids, text_ids
-from autotune.prompts.edition import NewEdition, fingerprint_of
+from autotune.prompts.edition import SIDES, NewEdition, fingerprint_of
+from autotune.prompts.identifiers import canonical_ids, identified
+from autotune.prompts.spill import PromptTable, Texts
+from autotune.storage import tables
+from autotune.storage.journal import Step
 from autotune.storage.run import Run
-
-_TABLES = ("pool", "validation", "certificate", "owned", "sides")
 
 
 def enlargement(
@@ -37,27 +39,39 @@ def enlargement(
         or certificate.enlarged_size(config, edition, level, n_spare=edition.n_pool) == edition.n_certificate
     ):
         return None
-    stored = unstored.tables if unstored else {name: run.editions[-1].table(name) for name in _TABLES}
-    return _enlarged(NewEdition(edition, stored), config, level, used_prompts(run))
+    return _enlarged(unstored or _reopened(run.editions[-1], edition), config, level, used_prompts(run))
 
 
 def used_prompts(run: Run) -> pl.DataFrame:
-    """The `prompt` and `unit` of all that the run has screened, or has been given traces for."""
-    used = [step.table("owned", "prompt", "unit") for step in run.editions]
-    for number, step in enumerate(run.editions):
+    """The `canonical_id` and `unit` of all that the run has screened, or has been given traces for."""
+    used = [pl.DataFrame(schema={"canonical_id": pl.UInt64, "unit": pl.UInt64})]
+    for number, (step, edition) in enumerate(zip(run.editions, run.history.editions, strict=True)):
         rounds = [round.plan.round for round in run.history.rounds if round.plan.edition == number]
-        if rounds:
-            screened = pl.concat(run.by_round[round, Ranked].table("ranks", "id") for round in rounds)
-            used.append(step.scan("pool").join(screened.lazy(), on="id", how="semi").select("prompt", "unit").collect())
-    return pl.concat([pl.DataFrame(schema={"prompt": pl.String, "unit": pl.UInt64}), *used])
+        ranks = [run.by_round[round, Ranked].table("ranks") for round in rounds]
+        screened = tables.concat("ranks", ranks)["id"].unique().implode()
+        in_pool = (rows.filter(pl.col("id").is_in(screened)) for rows in step.blocks("pool")) if ranks else ()
+        for rows in chain(step.blocks("owned"), in_pool):
+            ids = canonical_ids(rows["prompt"], edition.ignores_spelling)
+            used.append(pl.DataFrame({"canonical_id": ids, "unit": rows["unit"]}))
+    return pl.concat(used)
+
+
+def _reopened(step: Step, edition: Edition) -> NewEdition:
+    texts = Texts()
+    sets = {
+        side: PromptTable(
+            pl.concat(texts.add(identified(rows, edition.ignores_spelling)) for rows in step.blocks(side)), texts
+        )
+        for side in SIDES
+    }
+    return NewEdition(edition, sets, {name: step.table(name) for name in ("owned", "sides")})
 
 
 def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.DataFrame) -> NewEdition | None:
-    edition, stored = new_edition
-    pool, owned = stored["pool"], stored["owned"]
-    used = pl.concat([used, owned.select("prompt", "unit")])
-    canonical = canonical_ids(pool["prompt"], edition.ignores_spelling)
-    is_used = canonical.is_in(canonical_ids(used["prompt"], edition.ignores_spelling).implode()).to_numpy()
+    edition, stored = new_edition.edition, {side: table.index for side, table in new_edition.sets.items()}
+    pool, owned = stored["pool"], identified(new_edition.others["owned"], edition.ignores_spelling)
+    used = pl.concat([used, owned.select(used.columns)])
+    is_used = pool["canonical_id"].is_in(used["canonical_id"].implode()).to_numpy()
     unit_draws = split.split_draws(pool["unit"])
     # A prompt's unit changes when its group is joined to another, so both its draws count.
     lowest = max(
@@ -70,19 +84,20 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
 
     enlarged_from = float([lowest, *spare][-n_more - 1])
     is_taken = unit_draws > enlarged_from
-    held_out = pl.concat([stored["certificate"], pool.filter(is_taken)])
-    held_out = split.one_a_unit(held_out.with_columns(text_id=text_ids(held_out["prompt"])), "certificate").drop(
-        "text_id"
-    )
+    held_out = split.one_a_unit(pl.concat([stored["certificate"], pool.filter(is_taken)]), "certificate")
     sets = {"pool": pool.filter(~is_taken), "validation": stored["validation"], "certificate": held_out}
-    has_moved = pl.col("canonical_id").is_in(canonical.filter(is_taken).implode())
-    sides = stored["sides"].with_columns(side=pl.when(has_moved).then(pl.lit("certificate")).otherwise("side"))
+    has_moved = pl.col("canonical_id").is_in(pool["canonical_id"].filter(is_taken).implode())
+    sides = new_edition.others["sides"].with_columns(
+        side=pl.when(has_moved).then(pl.lit("certificate")).otherwise("side")
+    )
     edition = replace(
         edition,
         number=edition.number + 1,
-        fingerprint=fingerprint_of(sets, owned.with_columns(text_id=text_ids(owned["prompt"]))),
+        fingerprint=fingerprint_of(sets, owned),
         n_pool=len(sets["pool"]),
         n_certificate=len(held_out),
         enlarged_from=enlarged_from,
     )
-    return NewEdition(edition, sets | {"owned": owned, "sides": sides})
+    texts = new_edition.sets["pool"].texts
+    sides_now = {side: PromptTable(index, texts) for side, index in sets.items()}
+    return NewEdition(edition, sides_now, {**new_edition.others, "sides": sides})

@@ -7,7 +7,8 @@ from autotune import draws
 from autotune.config import Config
 from autotune.errors import InputError
 from autotune.method.certificate import HELD_OUT_SHARE, RESERVE_SHARE, held_out_sizes
-from autotune.prompts.distinct import hashes
+from autotune.prompts.identifiers import hashes
+from autotune.prompts.spill import Texts
 from autotune.types import Floats
 
 _SALT = draws.key("split")  # the same for every run, so that runs on one file hold out the same prompts
@@ -32,13 +33,13 @@ def with_units(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def refuse_joined_groups(rows: pl.DataFrame) -> None:
+def refuse_joined_groups(rows: pl.DataFrame, texts: Texts) -> None:
     """One prompt that many groups share would make them a single one, whose failures the bound would hardly see."""
     grouped = rows.drop_nulls("group")
     sizes = grouped.group_by("unit").agg(n=pl.col("group").n_unique()).sort("n", "unit")
     if len(sizes) and (n_joined := sizes["n"][-1]) > max(20, grouped["group"].n_unique() / 20):
         joined = grouped.filter(unit=sizes["unit"][-1])
-        shared = joined.sort(pl.col("group").n_unique().over("canonical_id"), "text_id")["prompt"][-1]
+        [shared] = texts.whole(joined.sort(pl.col("group").n_unique().over("canonical_id"), "text_id")[-1])["prompt"]
         raise InputError(
             f"{n_joined:,} groups are joined by prompts that they share, such as {shared!r:.80}, and would count as "
             "one. Remove the shared prompts, or choose another prompts.group."

@@ -10,6 +10,7 @@ from autotune.errors import RecordError
 from autotune.method import certificate
 from autotune.method.history import History
 from autotune.method.records import Configured, Edition, Queried
+from autotune.prompts.layout import Layout
 from autotune.storage import tables
 from autotune.storage.journal import Step, read_step
 from autotune.storage.run import Run, all_runs
@@ -42,6 +43,7 @@ def certificate_notes(history: History) -> Iterator[str]:
 
 
 def prompt_notes(edition: Edition) -> Iterator[str]:
+    yield from Layout.recorded(edition.layout).notes()
     if edition.n_unscorable:
         yield f"{edition.n_unscorable:,} certificate prompts were once on another side, and count as wrong."
     if edition.n_left_out:

@@ -10,6 +10,8 @@ from autotune.method import certificate
 from autotune.method.history import History
 from autotune.method.records import Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
 from autotune.results.notes import notes, other_runs
+from autotune.results.summary import summary
+from autotune.results.wording import printable
 from autotune.storage.accounts import account_of
 from autotune.storage.run import Run, all_runs
 from autotune.storage.spending import unrecorded_charges
@@ -19,7 +21,7 @@ DOLLARS = ("usd", "usd_standalone")
 _MEASURES = ("err_j", "p_j", "ess", "error")
 
 
-@dataclass
+@dataclass(repr=False)
 class Result:
     """docs/results.md explains each field."""
 
@@ -68,6 +70,9 @@ class Result:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def __repr__(self) -> str:
+        return printable(summary(self))
 
 
 @dataclass

@@ -9,7 +9,7 @@ from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
 from autotune.sources.trace_set import Outcome
 from autotune.types import Reply, Request, Rollouts, Verdict
-from autotune.verifiers.grader import Grader, answers_of
+from autotune.verifiers.grader import Grader, answers_of, shown
 
 
 class Judged(NamedTuple):
@@ -21,10 +21,10 @@ class Judged(NamedTuple):
 
 def judge(arrived: Sequence[tuple[Request, Reply]], grader: Grader, source: SourceConfig) -> list[Judged]:
     unfinished = np.array([reply.finish != "complete" for _, reply in arrived], bool)
-    answers = answers_of(Rollouts([reply.text for _, reply in arrived], unfinished))
+    answers = answers_of(Rollouts([reply.text for _, reply in arrived], unfinished), grader.verifier)
     verdicts = grader([request.prompt for request, _ in arrived], answers)
     return [
-        Judged(request, reply, answer, _outcome(reply, verdict, source))
+        Judged(request, reply, shown(answer, grader.verifier), _outcome(reply, verdict, source))
         for (request, reply), answer, verdict in zip(arrived, answers, verdicts, strict=True)
     ]
 
@@ -33,7 +33,7 @@ def _outcome(reply: Reply, verdict: Verdict, source: SourceConfig) -> Outcome:
     if reply.finish != "complete":
         return reply.finish
     if verdict != "correct":
-        return verdict
+        return "error" if verdict == "raised" else verdict
     if hides_reasoning(reply) and not source.keeps_bare_answers:
         return "hidden"
     if source.log_floor is None:

@@ -8,10 +8,9 @@ import numpy as np
 
 from autotune import draws
 from autotune.problems import Problem
-from autotune.protocols import Model, RoundContext
+from autotune.protocols import Model, RoundContext, Verifier
 from autotune.sources.keys import store_key
-from autotune.types import Prompt, Reply, Request, Rollouts, Seeds, with_answer
-from autotune.verifiers.extract import stated
+from autotune.types import Prompt, Reply, Request, Rollouts, Seeds
 
 
 def replies_of(rollouts: Rollouts) -> list[Reply]:
@@ -71,21 +70,33 @@ class Stored(Local):
         return [found[i] for i in range(len(requests))]
 
 
-def completed(trace: str, gold: str | None) -> str:
+def completed(trace: str, gold: str | None, verifier: Verifier) -> str:
     """A recorded trace that states no answer gets the gold one."""
-    return trace if gold is None or stated(trace) is not None else with_answer(trace.rstrip(), gold)
+    if gold is None or verifier.stated(trace) is not None:
+        return trace
+    return (
+        verifier.statement(gold)
+        if trace.strip() == gold
+        else f"{trace.rstrip()}\n{verifier.statement(gold)}".lstrip("\n")
+    )
 
 
+@dataclass
 class Recorded(Local):
+    verifier: Verifier
+
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return [Reply(completed(prompt.trace or "", prompt.answer)) for prompt, _ in requests]
+        return [Reply(completed(prompt.trace or "", prompt.answer, self.verifier)) for prompt, _ in requests]
 
 
+@dataclass
 class GoldAnswerWriter(Local):
     """The paper's section 3.3: supervision by the final answer alone."""
 
+    verifier: Verifier
+
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return [Reply(with_answer("", prompt.answer or "")) for prompt, _ in requests]
+        return [Reply(self.verifier.statement(prompt.answer or "")) for prompt, _ in requests]
 
 
 @dataclass

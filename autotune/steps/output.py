@@ -1,5 +1,6 @@
 """What a step adds to a run's journal."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,5 +11,6 @@ from autotune.method.records import Record
 
 class StepOutput(NamedTuple):
     record: Record
-    tables: dict[str, pl.DataFrame] = {}
+    tables: Mapping[str, pl.DataFrame] = {}
     draft: Path | None = None  # a folder from `Journal.draft` that holds the step's other files
+    large_tables: Mapping[str, Iterable[pl.DataFrame]] = {}  # in parts, since they may not fit in memory

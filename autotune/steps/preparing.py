@@ -17,7 +17,8 @@ from autotune.files import digest
 from autotune.method import certificate
 from autotune.method.changes import changed_keys
 from autotune.method.records import Configured
-from autotune.prompts.edition import NewEdition, read_edition
+from autotune.prompts.edition import NewEdition, open_sheet, read_edition
+from autotune.prompts.sheet import Sheet
 from autotune.storage.run import Run
 from autotune.storage.spending import usd_left
 
@@ -29,6 +30,7 @@ class Prepared(NamedTuple):
     configured: Configured | None = None  # None where the run already has it, as with `new_edition`
     new_edition: NewEdition | None = None
     warnings: Sequence[str] = ()
+    sheet: Sheet | None = None  # the prompt file, if it was read
 
     def has_work(self, run: Run) -> bool:
         return bool(self.configured or self.new_edition or certificate.has_work(run.history))
@@ -44,6 +46,13 @@ def prepare(
     """Adds no step and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
     old = history.configured if history.records else None
+    last = run.editions[-1] if run.editions else None
+    if old and not config.verifier.kind and not history.config.verifier.runs_outside_code:  # a run keeps its verifier
+        config = config.with_verifier(history.config.verifier.kind)
+    sheet = None
+    if config.prompts and (read_prompts or not last):
+        sheet = open_sheet(config, history.first_config if old else config, last)
+        config = config.with_verifier(sheet.choose_verifier())
     identities = (
         pinned_identities(config, history.config, json.loads(old.identities))
         if old
@@ -54,17 +63,17 @@ def prepare(
     components = (
         run.components if is_same else Components(config, identities, run.model, history.first_config if old else None)
     )
-    last = run.editions[-1] if run.editions else None
-    new_edition = read_edition(components, last) if read_prompts or config.problem or not last else None
+    new_edition = read_edition(components, last, sheet) if sheet or config.problem else None
+    warnings = sheet.notes() if sheet and new_edition else []
     is_reopened = is_same and _can_go_on(run, usd_share)
     if is_same and not new_edition and not is_reopened and not certificate.has_work(history):
-        return Prepared(components)
+        return Prepared(components, sheet=sheet)
     generator = components.source.generator
-    warnings = [] if is_same else generator.probe()
+    warnings += [] if is_same else generator.probe()
     meanwhile()
     student, versions = components.student, json.dumps(current_versions())
     if old and is_same and not is_reopened and versions == old.versions:
-        return Prepared(components, None, new_edition)
+        return Prepared(components, None, new_edition, warnings, sheet)
     habits = old or student  # a run keeps those that it began with
     configured = Configured(
         config=config.model_dump_json(),
@@ -77,7 +86,7 @@ def prepare(
         retries=habits.retries,
         replaces_source=old is not None and components.writer != run.components.writer,
     )
-    return Prepared(components, configured, new_edition, warnings)
+    return Prepared(components, configured, new_edition, warnings, sheet)
 
 
 def _can_go_on(run: Run, usd_share: float | None) -> bool:

@@ -6,8 +6,10 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
+from autotune.errors import AutoTuneError
 from autotune.method.ranking import acceptance_draws, rank_lazily
 from autotune.method.records import Plan, Ranked
+from autotune.sources.source import FEW_FAULTS
 from autotune.steps.workbench import Workbench, cost_columns, total
 from autotune.storage import tables
 from autotune.types import Ints, Prompt
@@ -39,6 +41,11 @@ def rank_shard(workbench: Workbench, plan: Plan, start: int, end: int) -> pl.Dat
     prompts, positions = candidates(workbench, plan, start, end)
     batch = workbench.batch(prompts)
     consulted, ranks = rank_lazily(batch, workbench.rule, plan, acceptance_draws(batch.seed, plan, batch.ids))
+    if (n_faults := int(batch.faulted.sum())) > max(FEW_FAULTS, len(prompts) / 2):  # none of them would be bought
+        raise AutoTuneError(
+            f"The verifier gave no verdict on {n_faults} of {len(prompts)} of the student's answers: "
+            f"{batch.verifier.fault}. Raise verifier.timeout, or have it return False for answers that take too long."
+        )
     keys = [prompt.key for prompt in prompts]
     return tables.table(
         "ranks", position=positions, id=batch.ids, key=keys, consulted=consulted, rank=ranks, **cost_columns(batch)

@@ -1,5 +1,6 @@
 """The user's own class as a student. docs/extending.md lists the methods that it needs."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -60,7 +61,7 @@ class PythonStudent:
         return TrainingResult()
 
     def _new_instance(self, folder: Path | None) -> Any:
-        instance = self.cls()
+        instance = self.cls() if isinstance(self.cls, type) else copy.deepcopy(self.cls)  # of the untrained student
         if folder:
             instance.load(folder)
         return instance

@@ -1,18 +1,23 @@
 """From replies to verdicts, asking the verifier once for each distinct prompt and answer."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from autotune.protocols import Verifier
 from autotune.types import Prompt, Rollouts, Verdict
-from autotune.verifiers.extract import extract
+
+FAULTS = ("raised", "error")
 
 
-def answers_of(rollouts: Rollouts) -> list[str | None]:
+def shown(found: str | None, verifier: Verifier) -> str | None:
+    return None if found is None else verifier.shown(found)
+
+
+def answers_of(rollouts: Rollouts, verifier: Verifier) -> list[str | None]:
     """A reply that was cut off has no answer: its `3` may have been on the way to `31`."""
-    found = {text: extract(text) for text in set(rollouts.texts)}
+    found = {text: verifier.find(text) for text in set(rollouts.texts)}
     answers = list(map(found.__getitem__, rollouts.texts))
     for i in np.flatnonzero(rollouts.cut_off):
         answers[i] = None
@@ -38,6 +43,9 @@ class Grader:
             self.checks.update(prompt.id for prompt in own_prompts)
         return list(map(known.__getitem__, pairs))
 
+    def of_replies(self, prompts: Sequence[Prompt], replies: Iterable[str]) -> list[Verdict]:
+        return self(prompts, list(map(self.verifier.find, replies)))
+
     def forget_errors(self) -> None:
         """So that those checks are made again."""
-        self._verdicts = {pair: verdict for pair, verdict in self._verdicts.items() if verdict != "error"}
+        self._verdicts = {pair: verdict for pair, verdict in self._verdicts.items() if verdict not in FAULTS}

@@ -27,7 +27,7 @@ _USUAL_UNIT = re.compile(
     re.VERBOSE,
 )
 # 5\text{ cm}^2
-_VALUE_AND_UNIT = re.compile(r"(?P<value>.*\S)\s*\\(?:text|mbox)\{(?P<unit>[^{}]+)\}(?:\^\{?[23]\}?)?")
+_VALUE_AND_UNIT = re.compile(r"(?P<value>.*\S)\s*\\(?:text\w*|mbox)\{(?P<unit>[^{}]+)\}(?:\^\{?[23]\}?)?")
 # "x = 3"
 _ASSIGNMENT = re.compile(r"(?P<variable>[a-zA-Z]) ?=")
 # "R", or a whole command such as \Delta, so that its letters are passed over
@@ -36,6 +36,17 @@ _COMMAND_OR_CAPITAL = re.compile(r"\\[a-zA-Z]+|[A-Z]")
 _SIZED_FRACTION = re.compile(r"\\[dt]frac")
 # White space, \left, \right, and spaces such as \,
 _SPACING = re.compile(r"\s|\\left|\\right|\\[,!;]")
+# The "and" before a list's last item: "3, 5, \text{ and } 8"
+_LAST_ITEM = re.compile(r",?(?:\s|\\q?quad)*(?:\\text\w*\{,?\s*and\s*\}|(?<=\s)and\s)(?:\s|\\q?quad)*")
+_PERCENT_SIGN = re.compile(r"\s*\\?%")
+
+
+def as_list(answer: str) -> str:
+    return _LAST_ITEM.sub(", ", answer)
+
+
+def without_percent(answer: str) -> str:
+    return _PERCENT_SIGN.sub("", answer)
 
 
 def is_prose(answer: str) -> bool:

@@ -7,19 +7,22 @@ no marker after all, as in "if the answer is 7", so the search goes on backwards
 
 import re
 
+from autotune.verifiers.blocks import FENCE, PLAIN_LANGUAGES, blocks_of
+from autotune.verifiers.text import tidy
+
 MAX_ANSWER = 10_000  # characters; anything longer is not an answer
 WITHHELD = ""
 
 _MAX_MARKERS = 100  # only the last are read: a model that loops can write thousands
 _LOOK_BEHIND = 60  # characters before a marker that can change its meaning
 _LOOK_AHEAD = 80  # characters after a marker in which a value must begin
-_MAX_BOX_GAP = 40  # characters between two boxes of one answer
+_MAX_BOX_GAP = 60  # characters between two boxes of one answer
 
 Marker = re.Match[str]  # its `lastgroup` names its kind
 
 MARKER = re.compile(
     r"""
-      (?P<box> \\(?:boxed|fbox) \s{0,3} \{ )                        # \boxed{18}
+      (?P<box> \\(?:boxed|fbox|framebox) \s{0,3} \{ )                        # \boxed{18}
     | (?P<tag> <answer> )                                           # <answer>18</answer>
     | (?P<hashes> \#\#\#\# ) (?!\#)                                 # "#### 18",
       (?! [ *]{0,4} (?:final\ )? answer )                           #   but "#### Answer" is a label
@@ -81,12 +84,15 @@ _ANSWER_THEN_MORE = re.compile(
     r"""
     (?P<answer>
       (?: [-−$*]* \d [^!?]{0,40}?                         # a value: "$18 a day"
+        | \$ [^$]+ \$ | \\\( .+? \\\)                      # a formula: "$x + 1$"
         | [Yy]es | No | [a-z]{2,} | [A-Z]\w{3,}           # a word, but not "Mr" or "St"
         | \(? [A-Z] \)? )                                 # an option: "(B)"
       \** )
     (?: (?<![A-Z]) [.!] \s+                               # then a new sentence: ". She sells 9",
         [A-Z(] [\w']* (?: ! | ,?\ [a-z0-9] )              #   which "J. Smith" is not
       | ,?\ (?:because|since)\b                           # or a reason: ", since 9 * 2 = 18"
+      | ,\ (?:which|so|as|in\ total|meaning|making|giving|corresponding|rounded)\b      # or a clause,
+        (?! .* \b (?:or|not|but|wrong|incorrect|too|impossible) \b )     #   unless it has doubts
       | (?<=\d) \ \(                                      # or an aside in words: " (nine eggs)",
         (?! [^)]* \b                                      #   unless it changes the value: " (or 19)"
             (?:or|not|sin|cos|tan|log|mod|sqrt|million|thousand|billion) s? \b )
@@ -100,6 +106,12 @@ _BEFORE_SENTENCE = re.compile(r"\s+(?=[A-Z](?:[a-z']| [a-z]))")
 _WORD = re.compile(r"[^\W\d]{2}")
 # A digit or a LaTeX command: "7", "\pi"
 _MATHS = re.compile(r"[\d\\]")
+# What only sets the words between two boxes: \quad \text{and} \quad
+_LAYOUT = re.compile(r"\\(?:q?quad|text\w*|mbox|[,;! ])|[{}]")
+# A delimited answer that only repeats the label: <answer>The answer is 18</answer>
+_REPEATED_LABEL = re.compile(r"\A(?:the )?(?:final |correct )?answer(?: is\b:?|:)\s*(?=\S)", re.IGNORECASE)
+# The end of maths that began before the marker: "\[ \text{Answer: } 45 \]"
+_END_OF_MATHS = re.compile(r"\s*(?:\\[\])]|\$\$?)(?=\.?$)")
 _BETWEEN_BOXES = re.compile(
     r"""
     [\s$\\()\[\]*]*                                                 # markup
@@ -109,14 +121,29 @@ _BETWEEN_BOXES = re.compile(
     """,
     re.VERBOSE,
 )
+_OPENING_OF = str.maketrans("])", "[(")
 # A brace, or an escaped character such as \{, which is then not counted as one
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def last_marked_answer(text: str, start: int = 0) -> str | None:
     """The answer that the markers from `start` on amount to, with its markup still on."""
-    markers = list(MARKER.finditer(text, start))
-    return _last_answer(text, markers[-_MAX_MARKERS:])
+    markers = list(MARKER.finditer(text, start))[-_MAX_MARKERS:]
+    if len(markers) > 1 or FENCE in text:
+        spans = _delimited_spans(text, markers)
+        markers = [m for m in markers if m.lastgroup == "box" or not any(a < m.start() < b for a, b in spans)]
+    return _last_answer(text, markers)
+
+
+def _delimited_spans(text: str, markers: list[Marker]) -> list[tuple[int, int]]:
+    """Where a marker is only text: in code, in a box, and in a tag of one line. A longer tag holds a whole reply."""
+    boxes = [(marker.start(), _braced(text, marker.end())[1]) for marker in markers if marker.lastgroup == "box"]
+    return boxes + [
+        (block.start, block.end)
+        for block in blocks_of(text)
+        if block.language not in PLAIN_LANGUAGES
+        or (block.kind == "answer" and "\n" not in block.text.strip() and "<answer>" not in block.text)
+    ]
 
 
 def _last_answer(text: str, markers: list[Marker]) -> str | None:
@@ -126,12 +153,20 @@ def _last_answer(text: str, markers: list[Marker]) -> str | None:
         answer = _read(text, marker, earlier=markers)
         if answer is None:
             continue
+        if _is_aside(text, marker) and (earlier := _last_answer(text, markers)):
+            return earlier
         if not _is_firm(text, marker) and _WORD.match(answer):
             firm_answer = _last_answer(text, [other for other in markers if _is_firm(text, other)])
             if firm_answer and _is_only_comment(text, marker, answer, firm_answer):
                 return firm_answer
         return answer
     return None
+
+
+def _is_aside(text: str, marker: Marker) -> bool:
+    """In brackets, as in "(although the closest answer is 31)", unless the writer thinks again there."""
+    before = _text_before(text, marker)
+    return marker.lastgroup == "phrase" and before.rfind("(") > before.rfind(")") and not RETRACTION.search(before)
 
 
 def _is_firm(text: str, marker: Marker) -> bool:
@@ -153,18 +188,45 @@ def _is_only_comment(text: str, marker: Marker, words: str, firm_answer: str) ->
 
 def _read(text: str, marker: Marker, earlier: list[Marker]) -> str | None:
     if marker.lastgroup == "box":
-        return _read_boxes(text, marker, earlier)
+        return _without_label(_read_boxes(text, marker, earlier))
     if marker.lastgroup == "tag":
         answer, closing_tag, _ = text[marker.end() :].partition("</answer>")
-        return answer if closing_tag else WITHHELD
+        return _without_label(_unfenced(answer.strip())) if closing_tag else WITHHELD
     return _read_line(text, marker)
+
+
+def _without_label(answer: str) -> str:
+    rest, n_labels = _REPEATED_LABEL.subn("", tidy(answer))
+    return rest if n_labels else answer
+
+
+def _unfenced(text: str) -> str:
+    return next(blocks_of(text)).text if text.startswith(FENCE) else text
+
+
+def _without_unopened(line: str) -> str:
+    """Without the ends of a `\\text{` and of the maths that the marker itself was in."""
+    depth = 0
+    for brace in _BRACE.finditer(line):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth < 0:
+            line = f"{line[: brace.start()]} {line[brace.end() :]}".strip().removeprefix("\\quad").strip()
+            break
+    if end := _END_OF_MATHS.search(line):
+        closing, rest = end[0].strip(), line[: end.start()]
+        is_opened = rest.count(closing) % 2 if "$" in closing else closing.translate(_OPENING_OF) in rest
+        return line if is_opened or (closing == "$" and depth >= 0) else rest
+    return line
 
 
 def _read_line(text: str, marker: Marker) -> str | None:
     """For the markers that have no end of their own: the answer is the start of the line that follows."""
     following = _FIRST_LINE.match(text, marker.end())
     assert following  # every part of the pattern is optional
-    line = following["line"].partition("</answer>")[0].strip()
+    if following["line"].startswith(FENCE) and marker.lastgroup != "hashes":
+        block = next(blocks_of(text[following.start("line") :]))
+        return block.text if block.text.strip() else None
+    line = _without_unopened(following["line"].partition("</answer>")[0].strip())
     rest = text[following.end() :].lstrip()
     if marker.lastgroup == "hashes":
         if VALUE.match(text, following.start("line")):
@@ -206,7 +268,7 @@ def _read_boxes(text: str, last_box: Marker, earlier: list[Marker]) -> str:
         answer, end = _braced(text, marker.end())
         if next_box.start() - end > _MAX_BOX_GAP:
             break
-        between = _BETWEEN_BOXES.fullmatch(text, end, next_box.start())
+        between = _BETWEEN_BOXES.fullmatch(_LAYOUT.sub(" ", text[end : next_box.start()]))
         if not between:
             break
         if between["or"]:

@@ -12,7 +12,6 @@ _MAX_LENGTH = 1000  # characters
 
 class Quantity(NamedTuple):
     value: Fraction
-    percent: bool = False
     unit: str = ""
     currency: str = ""
 
@@ -21,7 +20,7 @@ class Quantity(NamedTuple):
 _ABBREVIATED_SCALE = re.compile(r"\d ?[MB]\.?$")
 # LaTeX, and the plain text for it, in the order of replacement.
 _LATEX_TO_TEXT = (
-    (re.compile(r"\\(?:text|mathrm)\{([^{}]*)\}"), r" \1"),  # 5\text{cm}
+    (re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}"), r" \1"),  # 5\text{cm}
     (re.compile(r"\^\{?\\circ\}?"), "°"),  # 90^\circ
     (re.compile(r"\\[dt]?frac(\d)(\d)"), r" \1/\2"),  # \frac12
     (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}"), r" \1/\2"),  # \frac{1}{2}
@@ -35,6 +34,8 @@ _DECORATION = re.compile(
     """,
     re.VERBOSE,
 )
+# "(214)", as contests print an answer
+_BRACKETED = re.compile(r"^\((\d+)\)$")
 # "€", or a dollar sign that leads a digit, as in "$5"
 _CURRENCY = re.compile(r"[€£¥]|\$(?=\d)")
 _DECIMAL = r"""
@@ -57,7 +58,7 @@ _QUANTITY = re.compile(
     (?: (?: (?P<whole> \d+ ) \ )?                     # the 2 of "2 1/2"
         (?P<numerator> {_DECIMAL} ) \ ? / \ ? (?P<denominator> \d+ (?:\.\d+)? )
       | (?P<decimal> {_DECIMAL} ) )
-    (?P<percent> \ ? (?: % | percent\b ) )?
+    (?: \ ? (?: % | percent\b ) )?                     # 40% is 40
     (?: \ (?P<scale> hundred|thousand|million|billion|trillion ) \b )?
     (?P<unit> {_UNIT} )?
     """,
@@ -89,7 +90,7 @@ def quantity(answer: str) -> Quantity | None:
     if answer.isdecimal():
         return Quantity(Fraction(int(answer)))
     text = _without_latex(plain(answer))
-    found = _QUANTITY.fullmatch(single_spaced(_DECORATION.sub("", text)))
+    found = _QUANTITY.fullmatch(_BRACKETED.sub(r"\1", single_spaced(_DECORATION.sub("", text))))
     if not found:
         return None
     unit = (found["unit"] or "").strip()
@@ -99,7 +100,7 @@ def quantity(answer: str) -> Quantity | None:
     if value is None:
         return None
     currency = _CURRENCY.search(text)
-    return Quantity(value, percent=bool(found["percent"]), unit=unit, currency=currency[0] if currency else "")
+    return Quantity(value, unit=unit, currency=currency[0] if currency else "")
 
 
 def units_differ(one: str, other: str) -> bool:

@@ -1,21 +1,29 @@
-"""The verifiers that compare canonical forms, and so cannot hang: `exact`, `number` and `choice`."""
+"""The verifiers that compare canonical forms, and so cannot hang: `exact`, `text`, `number` and `choice`."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from autotune.config.run import VerifierConfig
+from autotune.config.verifier import VerifierConfig
 from autotune.types import Prompt, Verdict
+from autotune.verifiers.blocks import fenced
+from autotune.verifiers.extract import extract, stated
 from autotune.verifiers.markers import RETRACTION
 from autotune.verifiers.quantities import quantity, units_differ
-from autotune.verifiers.text import plain, single_spaced
+from autotune.verifiers.text import plain, single_spaced, tidy
+from autotune.verifiers.thinking import without_thinking
+from autotune.verifiers.whole_answers import whole_answer
+
+_SYNONYMS = {"yes": "true", "no": "false"}
 
 
 class Exact:
-    """Compares text. The other verifiers that have a gold answer subclass it, and define `judge` anew."""
+    """Compares short text. The other verifiers subclass it; protocols.py says what each member is for."""
 
     instruction = 'End with a line of the form "Answer: X", where X is the answer alone.'
+    is_structured = False
+    sound_gold: str | None = r"^[a-zA-Z0-9]{1,99}$"
 
     @classmethod
     def from_config(cls, settings: VerifierConfig, folder: Path) -> Self:
@@ -25,24 +33,58 @@ class Exact:
     def fault(self) -> str:
         return ""
 
+    def find(self, reply: str) -> str | None:
+        return extract(reply)
+
+    def shown(self, found: str) -> str:
+        return found
+
+    def stated(self, reply: str) -> str | None:
+        return stated(reply)
+
+    def statement(self, answer: str) -> str:
+        return f"Answer: {answer}"
+
     def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
         return [self.judge(prompt.answer or "", answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
     def judge(self, gold: str, answer: str) -> Verdict:
-        return "correct" if plain(gold) == plain(answer) else "wrong"
+        return "correct" if gold == answer or self.normalise(gold) == self.normalise(answer) else "wrong"
 
     def normalise(self, answer: str) -> str:
-        return plain(answer)
+        text = plain(answer)
+        return _SYNONYMS.get(text, text)
+
+
+class Text(Exact):
+    """Compares text of any number of lines, such as a grid or a program's output. Only spacing makes no difference."""
+
+    instruction = "End with your answer, and nothing else, in a fenced block."
+    is_structured = True
+    sound_gold = None
+
+    def find(self, reply: str) -> str | None:
+        return whole_answer(reply) or without_thinking(reply).strip() or None
+
+    def stated(self, reply: str) -> str | None:
+        return whole_answer(reply)
+
+    def statement(self, answer: str) -> str:
+        return fenced(answer)
+
+    def normalise(self, answer: str) -> str:
+        return "\n".join(single_spaced(line) for line in answer.splitlines() if line.strip())
 
 
 class Number(Exact):
     instruction = 'End with a line of the form "Answer: X", where X is the number alone, without units.'
+    sound_gold = r"^-?[0-9]{1,99}(\.[0-9]{1,99})?$"
 
     def judge(self, gold: str, answer: str) -> Verdict:
         expected, found = quantity(gold), quantity(answer)
         if expected is None:
             return "error"
-        if found is None or found.value != expected.value or found.percent != expected.percent:
+        if found is None or found.value != expected.value:
             return "wrong"
         if units_differ(expected.unit, found.unit) or units_differ(expected.currency, found.currency):
             return "wrong"
@@ -52,11 +94,12 @@ class Number(Exact):
         found = quantity(answer)
         if found is None:
             return plain(answer)
-        return f"{found.value}%" if found.percent else str(found.value)
+        return str(found.value)
 
 
 class Choice(Exact):
     instruction = 'End with a line of the form "Answer: X", where X is the letter of your choice.'
+    sound_gold = "^[a-zA-Z]$"
 
     def judge(self, gold: str, answer: str) -> Verdict:
         if letter(gold) is None:
@@ -66,6 +109,9 @@ class Choice(Exact):
     def normalise(self, answer: str) -> str:
         return letter(answer) or plain(answer)
 
+
+_CAPITAL_FIRST = re.compile(r"[*(]*[A-Z][).:]")
+_PART = re.compile(r"(?<!or )(?<![\w(])\(?[a-z]\)")
 
 # These patterns see `plain` text, which is in lower case.
 
@@ -92,6 +138,8 @@ _ANOTHER_CHOICE = re.compile(  # in the text after the first letter
 
 def letter(answer: str) -> str | None:
     """The one option that `B`, `(b)` or `B. Paris` names."""
+    if _CAPITAL_FIRST.match(tidy(answer)):  # then "(b)" is a part of that option, and not another one
+        answer = _PART.sub("", answer)
     text = _TEXT_COMMAND.sub(r"\1", plain(answer)).replace("\\ ", " ").replace("**", "")
     found = _CHOICE.fullmatch(single_spaced(text))
     if not found:

@@ -11,13 +11,14 @@ _WRAPPERS = (
     ("$", "$"),
     (r"\(", r"\)"),
     (r"\[", r"\]"),
+    ("```", "```"),
     ("`", "`"),
     ("*", "*"),
     ('"', '"'),
     ("“", "”"),
 )
 # A LaTeX command that only sets the font: \text{Paris}
-_FONT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_FONT_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}")
 # NFKC would turn 2³ into 23, and 1½ into eleven halves.
 _MEANINGFUL_FORMS = ("<super>", "<sub>", "<fraction>")
 _ASCII_PUNCTUATION = str.maketrans("’‘“”−–", "''\"\"--")
@@ -39,6 +40,8 @@ def _without_full_stop(answer: str) -> str:
     """An ellipsis stays, as in 0.333..., and so does a full stop that is the whole answer."""
     if answer.endswith(".."):
         return answer
+    if answer.endswith("!!!"):  # one or two may be a factorial
+        return answer.rstrip("!") or answer
     return answer.removesuffix(".").removesuffix("。") or answer
 
 

@@ -12,24 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from autotune.config.user_code import load_object
+from autotune.config.user_objects import pickled, unpickled
 from autotune.errors import InputError
 from autotune.types import Verdict
+
+_NO_REPLY = "it timed out, or its process died"
 
 
 class Worker:
     """Calls `module:name` in a child that is ended at the timeout and replaced. Any thread may use it."""
 
     def __init__(self, spec: str, folder: Path, timeout: float) -> None:
-        self.command = [
-            sys.executable,
-            "-P",
-            "-c",
-            f"import {__name__} as w; w.serve()",
-            spec,
-            str(folder),
-            str(timeout),
-        ]
-        self.fault = ""  # the cause of the latest "error"
+        self.spec, self.folder, self.timeout = spec, folder, timeout
+        self.fault = ""  # the cause of the latest one
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
@@ -41,15 +36,17 @@ class Worker:
         if isinstance(result, bool):
             return "correct" if result else "wrong"
         self.fault = result
-        return "error"
+        return "error" if result == _NO_REPLY else "raised"
 
     def _start(self) -> None:
         # In a session of its own, so that Ctrl-C cannot turn a check in progress into a fault.
+        setup = json.dumps([self.spec, str(self.folder), self.timeout, sys.path, pickled(self.spec)])
+        command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
         self._process = subprocess.Popen(
-            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
         )
         self._stop = weakref.finalize(self, _end, self._process)
-        if (greeting := self._exchange("")) is not True:
+        if (greeting := self._exchange(setup + "\n")) is not True:
             raise InputError(f"The verifier did not start: {greeting}")
 
     def _exchange(self, line: str) -> bool | str:
@@ -60,7 +57,7 @@ class Worker:
             if reply := self._process.stdout.readline():
                 return json.loads(reply)
         self._stop()
-        return "it timed out, or its process died"
+        return _NO_REPLY
 
 
 def _end(process: subprocess.Popen[str]) -> None:
@@ -70,24 +67,24 @@ def _end(process: subprocess.Popen[str]) -> None:
 
 
 def serve() -> None:
-    spec, folder, timeout = sys.argv[1:]
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(2, 1)  # what the function prints must not pass for a reply
+    spec, folder, timeout, sys.path[:], sent = json.loads(requests.readline())
     try:
-        function = load_object(spec, Path(folder))
-    except InputError as error:
+        function = unpickled(sent) if sent else load_object(spec, Path(folder))
+    except Exception as error:
         print(json.dumps(str(error)), file=replies)
         return
     print("true", file=replies)
     for line in requests:
         # This watchdog needs neither the interpreter's lock nor a living parent.
-        faulthandler.dump_traceback_later(float(timeout), exit=True, file=nowhere)
+        faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
         try:
             result = function(*json.loads(line))
             reply = bool(result) if result in (True, False) else f"it returned {result!r}, not True or False"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reply = f"{type(error).__name__}: {error}"
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), file=replies)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from autotune.errors import InputError
+from autotune.prompts.formats.reading import Reading
 from autotune.prompts.formats.rows import (
     MAX_LINE,
     NumberedRows,
@@ -18,7 +19,7 @@ from autotune.prompts.formats.rows import (
     text_lines,
 )
 
-_HEADER_SEARCH_LINES = 50
+HEADER_SEARCH_LINES = 50
 
 # A tab-separated cell that only begins with a quotation: "Hello" she said
 _LEADING_QUOTATION = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')
@@ -32,42 +33,53 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_delimited(delimiters: str, file: Path, usual_names: Collection[str]) -> Iterator[pl.DataFrame]:
+def read_delimited(delimiters: str, file: Path, reading: Reading) -> Iterator[pl.DataFrame]:
     """`delimiters` are the ones to try, the likeliest first."""
     csv.field_size_limit(MAX_LINE)
-    header = _find_header(file, delimiters, usual_names)
+    header = _find_header(file, delimiters, reading)
     if header is None:
         return iter(())
     has_space_after_delimiter = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     # Many programs write TSV with no quoting at all, which shows where a cell only begins with a quotation.
     is_unquoted = header.delimiter == "\t" and any(_LEADING_QUOTATION.search(line) for line in text_lines(file))
+    reading.has_semicolons |= header.delimiter == ";"
+    lines_above = header.lines_above if _is_header(header.cells, reading) else 0
     reader = csv.reader(
-        islice(text_lines(file), header.lines_above, None),
+        islice(text_lines(file), lines_above, None),
         delimiter=header.delimiter,
         skipinitialspace=has_space_after_delimiter,
         quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    records = _numbered_records(file, reader, header.lines_above)
-    return frames(file, _delimited_rows(file, records, header.delimiter, usual_names))
+    records = _numbered_records(file, reader, lines_above)
+    if header.delimiter == "\t":
+        records = _without_swallowed_rows(file, records, len(reading.header or header.cells))
+    return frames(file, table_rows(file, records, header.cells, lines_above + 1, reading))
 
 
-def _find_header(file: Path, delimiters: str, usual_names: Collection[str]) -> _Header | None:
-    """The line with the most usual names (two are enough); failing that, the first with several cells."""
-    top = list(islice(text_lines(file), _HEADER_SEARCH_LINES))
+def header_score(cells: list[str], number: int, reading: Reading) -> tuple[int, bool, int]:
+    """The header is the line with the most usual names (two are enough); failing that, the first with several cells."""
+    n_filled = len([cell for cell in cells if cell])
+    return (
+        min(2, reading.n_usual(cells)),
+        len(cells) == len(reading.header) if reading.header else n_filled > 1,
+        -number,
+    )
+
+
+def _is_header(cells: list[str], reading: Reading) -> bool:
+    """Where the user has named the columns, a line must look like a header to be taken for one."""
+    return not reading.header or reading.n_usual(cells) >= min(2, len(cells))
+
+
+def _find_header(file: Path, delimiters: str, reading: Reading) -> _Header | None:
+    top = list(islice(text_lines(file), HEADER_SEARCH_LINES))
     guesses = [
         _Header(delimiter, lines_above=i, cells=next(csv.reader([line], delimiter=delimiter), []))
         for delimiter in delimiters
         for i, line in enumerate(top)
     ]
-
-    def score(guess: _Header) -> tuple[int, bool, int]:
-        names = {fold(cell.strip(' "')) for cell in guess.cells}
-        n_usual = len(names.intersection(usual_names))
-        n_filled = len([cell for cell in guess.cells if cell])
-        return min(2, n_usual), n_filled > 1, -guess.lines_above
-
-    return max(guesses, key=score, default=None)
+    return max(guesses, key=lambda guess: header_score(guess.cells, guess.lines_above, reading), default=None)
 
 
 def _numbered_records(file: Path, reader: Iterable[list[str]], lines_above: int) -> NumberedRows:
@@ -83,10 +95,12 @@ def _numbered_records(file: Path, reader: Iterable[list[str]], lines_above: int)
         ) from None
 
 
-def _delimited_rows(file: Path, records: NumberedRows, delimiter: str, usual_names: Collection[str]) -> NumberedRows:
-    """Each record after the header, as a dict."""
-    header: list[str] = next((cells for _, cells in records if cells), [])
-    names = _column_names(file, header, usual_names)
+def table_rows(file: Path, records: NumberedRows, likeliest: list[str], first: int, reading: Reading) -> NumberedRows:
+    """Each record after the header, as a dict. `likeliest` is the best guess at the header, and `first` its number."""
+    header = list(reading.header or ())
+    if _is_header(likeliest, reading):
+        header = next((cells for number, cells in records if cells and number >= first), [])
+    names = _column_names(file, header, reading.usual_names)
     width = len(names)
     for number, cells in records:
         if len(cells) > width and "".join(cells[width:]).strip():
@@ -94,13 +108,18 @@ def _delimited_rows(file: Path, records: NumberedRows, delimiter: str, usual_nam
                 f"{file}, row {number}: it has more cells than the header's {width}. "
                 "Put text that contains the separator in double quotes."
             )
-        if delimiter == "\t" and any("\n" in cell and _holds_rows(cell, width) for cell in cells):
+        if cells != header:  # files that were joined end to end repeat it
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _without_swallowed_rows(file: Path, records: NumberedRows, width: int) -> NumberedRows:
+    for number, cells in records:
+        if any("\n" in cell and _holds_rows(cell, width) for cell in cells):
             raise InputError(
                 f"{file}, row {number}: a cell begins with a quote that closes on a later row, and what lies "
                 "between looks like rows. Remove the quote, or save the file as JSONL."
             )
-        if cells != header:  # files that were joined end to end repeat it
-            yield number, dict(zip(names, cells, strict=False))
+        yield number, cells
 
 
 def _column_names(file: Path, header: list[str], usual_names: Collection[str]) -> list[str]:

@@ -1,37 +1,62 @@
-"""JSON Lines, and a JSON array of rows."""
+"""JSON Lines, a JSON array of rows, and an object that has such an array under a key."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from autotune.errors import InputError
-from autotune.prompts.formats.rows import MAX_DEPTH, NumberedRows, TypedDecimal, frames, open_text, text_lines
+from autotune.prompts.formats.reading import Reading
+from autotune.prompts.formats.rows import MAX_DEPTH, MAX_LINE, NumberedRows, TypedDecimal, frames, open_text, text_lines
 
-MAX_JSON_ARRAY = 1 << 30  # bytes; an array is parsed whole
-# One object for the whole file: a brace alone on its first line, or pandas' {"question": {"0": ...
-_SINGLE_OBJECT = re.compile(r'\s*\{\s*\n|\s*\{\s*"\w+":\s*\{\s*"0":')
+MAX_JSON_DOCUMENT = 1 << 30  # characters; an array or a single object is parsed whole
+_BY_COLUMN = re.compile(r'\s*\{\s*"[^"]+":\s*\{\s*"0":')  # pandas' {"question": {"0": ...
+_ASKED_OF_ALL = ("task_prefix", "instruction")  # beside the rows, as in BIG-Bench, and a part of each question
 # NaN and Infinity become null, and a string may hold a raw tab or line break.
 _JSON = json.JSONDecoder(parse_float=TypedDecimal, parse_constant=lambda _: None, strict=False)
 
 
-def read_json(file: Path, _: Collection[str]) -> Iterator[pl.DataFrame]:
-    """One object a line, or one array of them, whatever the suffix says."""
+def read_json(file: Path, reading: Reading) -> Iterator[pl.DataFrame]:
+    """Whatever the suffix says."""
+    if not _is_one_document(file):
+        return frames(file, _json_lines(file))
+    with open_text(file) as opened:
+        text = opened.read(MAX_JSON_DOCUMENT + 1)
+    if len(text) > MAX_JSON_DOCUMENT:
+        raise InputError(f"{file} is one JSON value of more than {MAX_JSON_DOCUMENT >> 30} GB. Save it as JSONL.")
+    if _BY_COLUMN.match(text):
+        raise InputError(
+            f'{file} must be an array of rows, or have one whole row on each line (in pandas, orient="records").'
+        )
+    document = _parse_json(text, file, first_line=1)
+    return frames(file, enumerate(_rows_in(document, file, reading) if isinstance(document, dict) else document, 1))
+
+
+def _is_one_document(file: Path) -> bool:
+    """And not a row on each line."""
     with open_text(file) as text:
-        head = text.read(4096)
-        if _SINGLE_OBJECT.match(head):
-            raise InputError(
-                f'{file} must be an array of rows, or have one whole row on each line (in pandas, orient="records").'
-            )
-        if head.lstrip().startswith("["):
-            if file.stat().st_size > MAX_JSON_ARRAY:
-                raise InputError(f"{file} is a JSON array of more than {MAX_JSON_ARRAY >> 30} GB. Save it as JSONL.")
-            rows = _parse_json(head + text.read(), file, first_line=1)
-            return frames(file, enumerate(rows, 1))
-    return frames(file, _json_lines(file))
+        lines = filter(None, (line.strip() for line in iter(lambda: text.readline(MAX_LINE), "")))
+        first, second = next(lines, ""), next(lines, "")
+    return first.startswith("[") or (
+        first.startswith("{") and not (second.startswith(("{", "\ufeff")) and first.endswith("}"))
+    )
+
+
+def _rows_in(document: dict[str, Any], file: Path, reading: Reading) -> list[Any]:
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and reading.n_usual(list(value)) > 0
+
+    arrays = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    parts = {key: rows for key, rows in arrays.items() if is_row(rows[0])}
+    if not reading.part and reading.n_usual([key for key in document if key not in parts and key not in _ASKED_OF_ALL]):
+        return [document]  # a file of one row
+    if parts := parts or {key: rows for key, rows in arrays.items() if isinstance(rows[0], dict)}:
+        shared = {key: document[key] for key in _ASKED_OF_ALL if key in document}
+        return [shared | row if isinstance(row, dict) else row for row in parts[reading.choose_part(file, list(parts))]]
+    return list(document.values()) if all(map(is_row, document.values())) else [document]  # rows by their ids
 
 
 def _json_lines(file: Path) -> NumberedRows:

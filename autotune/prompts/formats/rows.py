@@ -1,5 +1,6 @@
 """What the readers share: lines of text, and rows as frames of cells."""
 
+import gzip
 import json
 import re
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ JSON_PREFIX = "\x00"  # leads a cell that was not text in its file: the rest is 
 FILE = "\x00file"
 ROW = "\x00row"
 
-_BATCH_ROWS = 2**15
+BATCH_ROWS = 2**13
 
 # Half of a surrogate pair, such as JSON's "\ud83d". UTF-8 cannot hold it.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -33,8 +34,9 @@ def fold(name: str) -> str:
 
 def open_text(file: Path) -> IO[str]:
     """As UTF-8, 16 or 32, with or without a byte order mark. json's guess serves any text."""
-    with file.open("rb") as raw:
-        return file.open(encoding=json.detect_encoding(raw.read(4)))
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    with opener(file, "rb") as raw:
+        return opener(file, "rt", encoding=json.detect_encoding(raw.read(4)))
 
 
 def text_lines(file: Path) -> Iterator[str]:
@@ -78,7 +80,7 @@ def json_cell(value: Any) -> str | None:
 
 def frames(file: Path, rows: NumberedRows) -> Iterator[pl.DataFrame]:
     """In batches, so that few rows are Python objects at any time."""
-    while batch := list(islice(rows, _BATCH_ROWS)):
+    while batch := list(islice(rows, BATCH_ROWS)):
         columns = _columns(file, batch)
         try:
             frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))

@@ -15,10 +15,10 @@ from autotune.errors import InputError
 from autotune.sources.keys import store_key, usable_templates
 from autotune.sources.paid.completions import Usage, read_completion, read_usage, stated_cost
 from autotune.sources.paid.seller import Fault, Order, Receipt
-from autotune.types import Reply, Request, as_messages
+from autotune.types import Reply, Request, as_messages, split_tools
 
 # Tokens that a chat template may add. Some bring a default system prompt of their own.
-OVERHEAD_A_REQUEST, OVERHEAD_A_MESSAGE = 256, 16
+OVERHEAD_A_REQUEST, OVERHEAD_A_MESSAGE, OVERHEAD_OF_TOOLS = 256, 16, 1024
 PRIORITY_MARKUP, CACHE_WRITE_MARKUP = 1.75, 1.25  # OpenAI's
 
 # These refuse `max_tokens` for reasoning models, or do not count reasoning against it. Many others know only it.
@@ -61,12 +61,13 @@ class ChatApi:
         settings = self.settings
         chats = [as_messages(request.prompt.input, template, settings.system) for template in self.templates]
         # No tokenizer makes more than one token of a byte.
-        text_tokens = sum(OVERHEAD_A_MESSAGE + len(message["content"].encode()) for message in chats[0])
+        text_tokens = sum(OVERHEAD_A_MESSAGE + _n_bytes(message) for message in chats[0])
+        messages, tools = split_tools(chats[0])
         input_tokens = OVERHEAD_A_REQUEST + self._extra_bytes + text_tokens
         return Order(
             keys=tuple(store_key("openai", self.url, self.fields, chat, request.sample) for chat in chats),
             request_id=request.id,
-            body=self.fields | self.limits | {"messages": chats[0]},
+            body=self.fields | self.limits | {"messages": messages} | ({"tools": tools} if tools else {}),
             max_usd=settings.price(input_tokens, settings.max_tokens),
             max_tokens=settings.max_tokens,
             max_input_tokens=input_tokens,
@@ -158,6 +159,12 @@ class ChatApi:
 
     def _excerpt(self, text: str) -> str:
         return " ".join(self.clean(text).split())[:400]
+
+
+def _n_bytes(message: dict[str, Any]) -> int:
+    """Templates write tools out with indents, and with instructions on how to call them."""
+    parts = [message[key] for key in ("tools", "tool_calls") if key in message]
+    return len(message["content"].encode()) + sum(OVERHEAD_OF_TOOLS + len(json.dumps(part, indent=1)) for part in parts)
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

@@ -1,7 +1,9 @@
 """A chat completion as servers really send it: where the reasoning is, and what was used."""
 
+import json
 import math
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autotune.types import Finish
@@ -36,7 +38,7 @@ def read_completion(payload: Any) -> Completion | None:
         if choice.get("finish_reason") in _ABORTED or choice.get("error") or payload.get("error"):
             return None
         message = choice["message"]
-        text, refusal = _text_of(message), str(message.get("refusal") or "")
+        text, refusal = message_text(message), str(message.get("refusal") or "")
         has_written = (payload.get("usage") or {}).get("completion_tokens")
         if not (text or refusal or has_written or choice.get("finish_reason") in _FINISHES):
             return None
@@ -46,7 +48,8 @@ def read_completion(payload: Any) -> Completion | None:
     return Completion(text, finish, refusal, _log_prob(choice))
 
 
-def _text_of(message: dict[str, Any]) -> str:
+def message_text(message: dict[str, Any]) -> str:
+    """An assistant's turn as a trace: its reasoning, what it says, and then its tool calls."""
     content = message.get("content") or ""
     thoughts = [message.get("reasoning_content") or message.get("reasoning") or _details(message)]
     if isinstance(content, list):  # Mistral: parts of type "thinking" and "text"
@@ -60,9 +63,22 @@ def _text_of(message: dict[str, Any]) -> str:
     elif "</think>" in content:  # the chat template may have opened the thought, or a parser taken only part of it
         thought, _, content = content.rpartition("</think>")
         thoughts.append(thought.replace("<think>", "").replace("</think>", ""))
+    calls = message.get("tool_calls") or (
+        [{"function": message["function_call"]}] if message.get("function_call") else ()
+    )
+    content = "\n".join([content.strip(), *(tool_call_text(call["function"]) for call in calls)])
     shown = [thought.strip() for thought in thoughts if thought.strip() not in ("", "[REDACTED]")]
     reasoning = "\n".join(dict.fromkeys(shown))
     return f"<think>\n{reasoning}\n</think>\n{content.strip()}" if reasoning else content.strip()
+
+
+def tool_call_text(function: dict[str, Any]) -> str:
+    """As Qwen, Hermes and SmolLM3 write one. Arguments that do not parse stay text, and the call is wrong."""
+    arguments: Any = function.get("arguments") or {}
+    with suppress(ValueError, TypeError, RecursionError):
+        arguments = json.loads(arguments)
+    call = json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def _details(message: dict[str, Any]) -> str:

@@ -11,20 +11,26 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from autotune.cli import plots, summaries
-from autotune.cli.output import dollars, percent
+from autotune.commands import plots
 from autotune.config.loading import flatten
 from autotune.files import atomic
 from autotune.method.certificate import served
 from autotune.method.records import Measured
+from autotune.results import summary
 from autotune.results.notes import all_traces
 from autotune.results.result import Result, result_of
+from autotune.results.wording import dollars, percent
 from autotune.services.mlflow_mirror import MlflowMirror, last_sync
 from autotune.steps.inputs import earlier_measurements
 from autotune.storage.run import Run
 from autotune.storage.tables import pack
 
 SAMPLES, LONGEST = 100, 2000  # of each kind; characters of each text
+
+
+def report(run: str | Path, output: str | Path | None = None) -> Path:
+    """Write a run's report, by default as report.html in its folder."""
+    return Path(write_report(Run.open(run), Path(output) if output else None)["path"])
 
 
 def write_report(run: Run, output: Path | None) -> dict[str, Any]:
@@ -46,12 +52,14 @@ def render(run: Run) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(percent=percent, dollars=dollars, whole="{:,}".format, clip=_clip)
-    template = environment.from_string(resources.files("autotune.cli").joinpath("report.html.jinja").read_text("utf-8"))
+    template = environment.from_string(
+        resources.files("autotune.commands").joinpath("report.html.jinja").read_text("utf-8")
+    )
     return template.render(
         result=result,
-        verdict=summaries.verdict(result).replace("`", ""),
-        costs=summaries.costs(result),
-        remarks=summaries.remarks(result),
+        verdict=summary.verdict(result).replace("`", ""),
+        costs=summary.costs(result),
+        remarks=summary.remarks(result),
         figures=[
             (title, caption, base64.b64encode(plots.as_svg(axes)).decode())
             for title, caption, axes in _figures(run, result)

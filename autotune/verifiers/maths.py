@@ -1,14 +1,13 @@
-"""The verifiers whose checks can hang, and so run in a process of their own: `math` and `python`."""
+"""The `math` verifier. Its symbolic checks can hang, and so run in a process of their own."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from autotune.config.run import VerifierConfig
-from autotune.types import Prompt, Verdict
+from autotune.config.verifier import VerifierConfig
+from autotune.types import Verdict
 from autotune.verifiers import latex
 from autotune.verifiers.quantities import quantity, units_differ
-from autotune.verifiers.simple import Exact, Number
+from autotune.verifiers.simple import Number
 from autotune.verifiers.text import plain, tidy
 from autotune.verifiers.worker import Worker
 
@@ -30,15 +29,14 @@ class Math(Number):
         return self.worker.fault
 
     def judge(self, gold: str, answer: str) -> Verdict:
-        gold, answer = tidy(gold), tidy(answer)
+        gold, answer = (latex.as_list(latex.without_percent(tidy(text))) for text in (gold, answer))
         if _same_but_for_spaces(gold, answer):
             return "correct"
         if latex.assign_different_variables(gold, answer):
             return "wrong"
         if latex.is_number(gold) and latex.is_number(answer):
             return super().judge(gold, answer)
-        only_one_is_percent = ("%" in gold) != ("%" in answer)  # math-verify equates 10 with 10%
-        if latex.is_prose(gold) or latex.is_prose(answer) or only_one_is_percent:
+        if latex.is_prose(gold) or latex.is_prose(answer):
             return "correct" if _as_text(gold) == _as_text(answer) else "wrong"
         return self._judge_symbolically(gold, answer)
 
@@ -52,7 +50,8 @@ class Math(Number):
         value, unit = latex.split_unit(answer)
         if units_differ(gold_unit, unit):
             return "wrong"
-        return self.worker(*latex.keep_cases_apart(gold_value, value))
+        verdict = self.worker(*latex.keep_cases_apart(gold_value, value))
+        return "error" if verdict == "raised" else verdict
 
 
 def _same_but_for_spaces(gold: str, answer: str) -> bool:
@@ -62,29 +61,3 @@ def _same_but_for_spaces(gold: str, answer: str) -> bool:
 
 def _as_text(answer: str) -> str:
     return plain(answer).replace("{", "").replace("}", "")
-
-
-class FunctionVerifier(Exact):
-    """`function(answer, row)`. The row has the file's other columns, `prompt`, and the gold `answer` if any."""
-
-    def __init__(self, spec: str, folder: Path, timeout: float) -> None:
-        self.worker = Worker(spec, folder, timeout)
-
-    @classmethod
-    def from_config(cls, settings: VerifierConfig, folder: Path) -> Self:
-        assert settings.function
-        return cls(settings.function, folder, settings.timeout)
-
-    @property
-    def fault(self) -> str:
-        return self.worker.fault
-
-    def check(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Verdict]:
-        verdicts = []
-        for prompt, answer in zip(prompts, answers, strict=True):
-            row = dict(prompt.extra or {}, prompt=prompt.input, answer=prompt.answer)
-            verdicts.append(self.worker(answer, row))
-        return verdicts
-
-    def normalise(self, answer: str) -> str:
-        return answer  # only the user's function knows which differences matter

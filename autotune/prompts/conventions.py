@@ -1,0 +1,62 @@
+"""How a file writes its gold answers, which only all of them together can show."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import get_args
+
+import polars as pl
+
+from autotune.config.prompts import AnswerForm
+from autotune.errors import InputError
+from autotune.prompts.cells import Cells
+from autotune.prompts.formats.rows import JSON_PREFIX
+from autotune.prompts.golds import COMMA_NUMBER, Golds
+from autotune.prompts.layout import Layout
+from autotune.prompts.options import letter_of, options_of
+
+_EITHER_MARK = r"^[^0-9]*[1-9][0-9]{0,2}[.,][0-9]{3}(?:[^0-9.,]|$)"  # 2,125 and 2.125
+_POINT_NUMBER = r"^[-+−]?[€$£]?(?:[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.[0-9]+)?(?: ?[%€]| \pL+)?$"
+
+
+def answer_form(cells: Cells, layout: Layout) -> tuple[AnswerForm | None, bool]:
+    """The way of naming an option that fits the most gold answers, if any fits one, and whether it fits all."""
+    forms: tuple[AnswerForm, ...] = get_args(AnswerForm)
+    golds = Golds(cells, replace(layout, answer_is=None), None, required=True)
+    fits, n_rows, do_differ = Counter[AnswerForm](), 0, False
+    for page in cells.pages:
+        for gold, options in zip(golds.of(page, None)[0], options_of(page, layout.options), strict=True):
+            if options and isinstance(options, list):
+                n_rows += 1
+                letters = {form: letter_of(gold, options, form) for form in forms}
+                fits.update(form for form in forms if letters[form])
+                do_differ |= letters["text"] != (letters["index"] or letters["position"])
+    if not fits:
+        return None, False
+    best = max(forms, key=fits.__getitem__)  # the first of equals
+    if best == "text" and do_differ and n_rows in (fits["index"], fits["position"]):
+        raise InputError(
+            f"{cells.path}: each gold answer could be an option's text or its number. "
+            'Set prompts.answer_is to "text", "index" (from 0) or "position" (from 1).'
+        )
+    return best, fits[best] == n_rows
+
+
+def decimal_mark(cells: Cells, layout: Layout) -> str:
+    """A comma where the gold answers are numbers that only make sense with one."""
+    raw = pl.concat(
+        [page.raw(layout.answer).filter(page.raw(layout.answer).str.len_bytes() < 64) for page in cells.pages]
+    )
+    typed = raw.filter(~raw.str.starts_with(JSON_PREFIX)).str.strip_chars()
+    marked = typed.filter(typed.str.contains(r"[0-9][.,][0-9]"))
+    fit_comma, fit_point = marked.str.contains(COMMA_NUMBER), marked.str.contains(_POINT_NUMBER)
+    n_comma, n_point = (fit_comma & ~fit_point).sum(), (fit_point & ~fit_comma).sum()
+    is_all_numbers = typed.str.contains(COMMA_NUMBER).all()  # otherwise 2,5 may be a list
+    if n_comma and not n_point and (is_all_numbers or cells.reading.has_semicolons):
+        return ","
+    unclear = marked.filter(fit_comma & fit_point & marked.str.contains(_EITHER_MARK))
+    if cells.reading.has_semicolons and bool(n_comma) == bool(n_point) and len(unclear):
+        raise InputError(
+            f"{cells.path} is parted by semicolons, as files with a decimal comma are, so its gold answer "
+            f'{unclear[0]} could be either of two numbers. Set prompts.decimal to "," or ".".'
+        )
+    return "."
