@@ -25,6 +25,7 @@ os.environ.update(
 if TYPE_CHECKING:  # for editors
     from autotune.auditing.audit import audit
     from autotune.commands.compare import compare
+    from autotune.commands.evaluate import evaluate
     from autotune.commands.export import export
     from autotune.commands.grade import grade
     from autotune.commands.launch import resume, run
@@ -40,6 +41,7 @@ _MODULES = {
     "load": "autotune.commands.load",
     "status": "autotune.commands.load",
     "report": "autotune.commands.report",
+    "evaluate": "autotune.commands.evaluate",
     "export": "autotune.commands.export",
     "grade": "autotune.commands.grade",
     "audit": "autotune.auditing.audit",
@@ -49,6 +51,7 @@ __all__ = [
     "InputError",
     "audit",
     "compare",
+    "evaluate",
     "export",
     "grade",
     "load",

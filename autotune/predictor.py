@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypedDict
@@ -66,6 +66,12 @@ class Predictor:
             predictions += [{"prompt": prompt, "answer": answer, "response": text} for prompt, answer, text in rows]
             progress(len(predictions), len(inputs))
         return predictions
+
+    def untrained(self) -> Self:
+        """The student as it was before the run, without loading it again."""
+        before = replace(self, members=[UNTRAINED], folders={UNTRAINED: None})
+        before.components.student = self.components.student
+        return before
 
     def save(self, folder: Path) -> None:
         """The models and how they vote, and none of the prompts."""

@@ -1,5 +1,11 @@
 """The commands that read runs and files."""
 
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -65,7 +71,7 @@ def report(
 
 
 def grade(
-    file: Annotated[Path, Argument(help="Rows with a `response` and an `answer`.")],
+    file: Annotated[Path, Argument(help="Rows with a `response` and an `answer`; - is standard input.")],
     verifier: VerifierName = None,
     response: Annotated[str | None, Option(metavar="COLUMN", help="Where the responses are.")] = None,
     database: Annotated[Path | None, Option(metavar="FILE", help="For the sql verifier.")] = None,
@@ -74,8 +80,38 @@ def grade(
     """Try a verifier on a file of responses."""
     from autotune.commands.grade import graded
 
-    kind, rows = graded(file, verifier, response, database)
+    with working(), _or_standard_input(file) as path:
+        kind, rows = graded(path, verifier, response, database)
     emit(rows, as_json, partial(summaries.grades, kind))
+
+
+@contextmanager
+def _or_standard_input(file: Path) -> Iterator[Path]:
+    if str(file) not in ("-", "/dev/stdin"):
+        yield file
+        return
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "stdin.jsonl").open("wb") as copy:
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        yield Path(copy.name)
+
+
+def evaluate(
+    run: RunName,
+    file: Annotated[Path, Argument(help="Prompts with gold answers, as in the run's own file.")],
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Break the error down by this column.")] = None,
+    failures: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the rows that fail: .jsonl, .csv, .parquet.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a run's model on your own file, beside the untrained student."""
+    from autotune.cli.progress import display
+    from autotune.commands.evaluate import evaluate
+
+    with display() as watcher:
+        found = evaluate(run, file, by=by, failures=failures, progress=watcher.advanced)
+    emit(found, as_json, repr)
 
 
 def predict(
@@ -85,16 +121,26 @@ def predict(
         bool, Option("--sample", help="Draw from the mixture of the run's models, instead of voting.")
     ] = False,
     seed: Annotated[int | None, Option(min=0, help="For the draws. Default: the run's.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="A .jsonl, .json, .csv or .parquet file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Answer new prompts with a run's model."""
+    """Answer new prompts with a run's model. Piped, it prints whole rows as JSON lines."""
     from autotune.cli.progress import display
     from autotune.commands.load import load
+    from autotune.commands.writing import require_writable, write_rows
 
+    if output:
+        require_writable(output, prompts)
     with display() as watcher:
         predictions = load(run).predict(prompts, sample, seed, watcher.advanced)
-    rows = ((clipped(row["answer"] or "(none)", 30), clipped(row["prompt"], 100)) for row in predictions)
-    emit(predictions, as_json, lambda _: table(("answer", "prompt"), rows))
+    if output:
+        written = {"path": str(output), "n": write_rows(predictions, output)}
+        emit(written, as_json, "Wrote {n:,} rows to {path}".format_map)
+    elif sys.stdout.isatty():
+        rows = ((clipped(row["answer"] or "(none)", 30), clipped(row["prompt"], 100)) for row in predictions)
+        emit(predictions, as_json, lambda _: table(("answer", "prompt"), rows))
+    else:
+        emit(predictions, as_json, lambda rows: "\n".join(map(json.dumps, rows)))
 
 
 def export(

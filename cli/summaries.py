@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from autotune.results.wording import at_most, clipped, dollars, duration, percent, table
+from autotune.results.summary import expectation, failed_firing
+from autotune.results.wording import at_most, clipped, date, dollars, duration, percent, sides, table
 
 if TYPE_CHECKING:
     from autotune.auditing.audit import Audit
@@ -14,25 +15,33 @@ if TYPE_CHECKING:
     from autotune.commands.init import Written
     from autotune.commands.plan import Estimate
     from autotune.commands.preview import Preview
-    from autotune.method.records import Edition
-    from autotune.results.result import Damaged, Result
+    from autotune.results.home import Damaged
+    from autotune.results.result import Result
 
 
 def listing(runs: Sequence["Result | Damaged"]) -> str:
-    from autotune.results.result import Damaged
+    from autotune.results.home import Damaged
 
     if not runs:
         return "No runs yet. Try `autotune demo`."
-    rows, damage = list[tuple[str, ...]](), []
+    rows, troubles = list[tuple[str, ...]](), []
     for run in runs:
         if isinstance(run, Damaged):
-            rows.append((run.name, "-", "damaged", "-", "-", "-"))
-            damage.append(run.damage)
+            rows.append((run.name, "-", "damaged", "-", "-", "-", "-"))
+            troubles.append(run.damage)
         else:
-            is_void = run.stop_reason == "certified" and not run.certified
-            state = "needs resume" if is_void else run.stop_reason or "unfinished"
-            rows.append((run.name, run.method, state, at_most(run.error_bound), f"{run.n_cot:,}", dollars(run.usd)))
-    return "\n".join([table(("run", "method", "state", "bound", "traces", "spent"), rows), *damage])
+            spent = f"{run.n_cot:,}", dollars(run.usd)
+            rows.append((run.name, run.method, _state(run), at_most(run.error_bound), *spent, date(run.updated_at)))
+            troubles += [f"{run.name}: {failure}"] if (failure := failed_firing(run)) else []
+    return "\n".join([table(("run", "method", "state", "bound", "traces", "spent", "last step"), rows), *troubles])
+
+
+def _state(run: "Result") -> str:
+    if run.is_running or failed_firing(run):
+        return "at work" if run.is_running else "firing failed"
+    if run.stop_reason == "certified":
+        return "certified" if run.certified else "needs resume"
+    return f"stopped: {run.limit}" if run.stop_reason else "unfinished"
 
 
 def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
@@ -60,15 +69,12 @@ def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
     if len(results) > len(groups):
         lines.append("Medians over seeds, with ranges.")
     for method, runs in groups.items():
-        if not equal_traces and (reasons := sorted({str(run.stop_reason) for run in runs if not run.certified})):
+        if not equal_traces and (reasons := sorted({str(run.limit) for run in runs if not run.certified})):
             lines.append(
-                f"{method} did not always get there ({', '.join(reasons)}), so its cost is not a cost at equal error."
+                f"{method} did not always get there (its limit: {', '.join(reasons)}), "
+                "so its cost is not a cost at equal error."
             )
     return "\n".join(lines)
-
-
-def sides(of: "Estimate | Edition") -> str:
-    return f"{of.n_pool:,} in the pool, {of.n_validation:,} for validation, {of.n_certificate:,} for the certificate"
 
 
 def one_row(row: "Preview") -> str:
@@ -107,11 +113,12 @@ def estimate(plan: "Estimate") -> str:
         ("traces", f"from {plan.traces_least:,} to {plan.traces_most:,}: the run stops as soon as it is certified"),
         ("time", f"roughly {duration(plan.seconds_most)} for all, screening {plan.screened_per_second:,.1f} a second"),
     ]
+    if plan.forecast:
+        rows.insert(1, ("forecast", f"by the run's curve so far, {expectation(plan.forecast, 'traces')}"))
     if plan.usd_most is not None:
-        each = (
-            f"${plan.usd_per_trace:.5f} a trace {'in the pilot' if plan.pilot else 'at worst; --pilot N measures it'}"
+        rows.append(
+            ("money", f"up to {dollars(plan.usd_most)}, at ${plan.usd_per_trace:.5f} a trace {plan.price_basis}")
         )
-        rows.append(("money", f"up to {dollars(plan.usd_most)}, at {each}"))
     lines = [f"{plan.name} is ready to run: {plan.method}, to a certified {percent(plan.epsilon)}."]
     lines += [f"  {name:8} {text}" for name, text in rows] + ["", one_row(plan.preview), *plan.notes]
     if pilot := plan.pilot:

@@ -12,7 +12,7 @@ from autotune.method import certificate
 from autotune.method.moves import next_move
 from autotune.method.records import Look, Plan, Queried, Ranked, Sampled, Trained
 from autotune.prompts.enlarging import enlargement
-from autotune.results.notes import certificate_notes
+from autotune.results.notes import certificate_notes, prompt_notes
 from autotune.steps import inputs
 from autotune.steps.output import StepOutput
 from autotune.steps.sampling import selection
@@ -35,6 +35,7 @@ def train_until_certified(job: Job) -> None:
         _finish_open_move(job)  # an interrupted move, on the prompts that it began with
         if new := job.prepared.new_edition:  # the prompt files, as they were read before the flow began
             job.record(StepOutput(new.edition, new.others, large_tables=new.sets))
+            job.warn(*prompt_notes(new.edition))
         while certificate.has_work(run.history):
             if larger := enlargement(run, run.history, run.components.curriculum):
                 job.record(StepOutput(larger.edition, larger.others, large_tables=larger.sets))

@@ -1,5 +1,6 @@
 """A run: its journal, and the state that the journal adds up to."""
 
+import fcntl
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,16 +36,17 @@ from autotune.problems.base import Side
 from autotune.protocols import Model, PromptSet
 from autotune.sources.trace_set import LIMITED, Trace, TraceSet
 from autotune.storage import tables
-from autotune.storage.journal import BLOCK_ROWS, Journal, Step
+from autotune.storage.deltas import BLOCK_ROWS, Rows
+from autotune.storage.journal import Journal, Step
 from autotune.types import Ints, Prompt
 
 
 class StoredPrompts:
     """A `PromptSet` in Parquet, of which only a few blocks are in memory."""
 
-    def __init__(self, rows: pl.LazyFrame, size: int) -> None:
+    def __init__(self, edition: Step, side: Side, size: int) -> None:
         self.size = size
-        self._block = lru_cache(2)(lambda number: rows.slice(number * BLOCK_ROWS, BLOCK_ROWS).collect())
+        self._block = lru_cache(2)(lambda number: edition.stored(side).block(number))
 
     def __len__(self) -> int:
         return self.size
@@ -59,6 +61,16 @@ class StoredPrompts:
 @lru_cache(3)
 def _identifiers(edition: Step, side: Side) -> pl.DataFrame:
     return edition.table(side, "id", "unit")
+
+
+def is_held(lock: Path) -> bool:
+    """By a living process, which may be this one."""
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def runs_folder() -> Path:
@@ -104,7 +116,7 @@ class Run:
         return self
 
     def append(
-        self, record: Record, files: Mapping[str, tables.Rows] = {}, seconds: float = 0.0, draft: Path | None = None
+        self, record: Record, files: Mapping[str, Rows] = {}, seconds: float = 0.0, draft: Path | None = None
     ) -> None:
         self.absorb(self.journal.append(draft or self.journal.draft(), record, files, seconds))
 
@@ -113,7 +125,7 @@ class Run:
         """The operating system frees this lock when its process ends, however that happens."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = filelock.FileLock(self.path / "lock").acquire(blocking=False)
+            held = filelock.FileLock(self.path / "lock").acquire(timeout=0.3)  # `is_held` takes it for a moment
         except filelock.Timeout:
             raise InputError(f"Another process is working on {self.path}. Wait for it, or stop it.") from None
         with held:
@@ -128,7 +140,7 @@ class Run:
             self._prompts[edition.number, side] = (
                 Drawn(self.components.problem, side, size)
                 if self.config.problem
-                else StoredPrompts(self.editions[number].scan(side), size)
+                else StoredPrompts(self.editions[number], side, size)
             )
         return self._prompts[edition.number, side]
 
@@ -174,6 +186,7 @@ class Run:
         history, record = self.history, step.record
         if isinstance(record, Edition):
             self.editions.append(step)
+            self._prompts.clear()
         elif isinstance(record, Look | Scored):
             self.by_look[len(history.certificates), type(record)] = step
         elif isinstance(record, Plan) or history.open_round:

@@ -12,9 +12,6 @@ from autotune.sources.trace_set import Asked, Trace
 from autotune.storage import schemas
 from autotune.types import Input, Prompt
 
-Rows = pl.DataFrame | Iterable[pl.DataFrame]
-"""A table, or its parts in order where it may not fit in memory."""
-
 SCHEMAS = {name: pl.Schema(schema) for name, schema in schemas.TABLES.items()}
 _RECORD_SCHEMAS = {kind: pl.Schema(schemas.record_schema(kind)) for kind in get_args(Record)}
 

@@ -14,7 +14,7 @@ from autotune.config.verifier import VerifierConfig
 from autotune.files import digest
 from autotune.method.records import Configured
 from autotune.prompts.sheet import Sheet
-from autotune.results.notes import all_traces
+from autotune.results.replies import all_traces
 from autotune.storage.run import Run
 
 ROOT = Path(__file__).parents[1]

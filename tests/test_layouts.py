@@ -7,6 +7,7 @@ from pathlib import Path
 
 import datasets
 import openpyxl
+import pandas as pd
 import polars as pl
 import pytest
 import toy
@@ -249,3 +250,40 @@ def test_a_file_that_does_not_fit_in_memory_gives_the_same_run(monkeypatch):
 @given(st.lists(st.text(' \t\n\x0b\x1c12aZé.?"}\\n', max_size=12), min_size=1))
 def test_the_quick_way_to_a_spellings_name_agrees_with_the_general_one(texts):
     assert canonical_ids(pl.Series(texts), True).equals(hashes(canonical_texts(pl.Series(texts))))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"question": "q", "context": "c", "answers": {"text": ["x"], "answer_start": [3]}}],
+        [{"input": f"q{i}", "target": "A paragraph.", "target_scores": {f"x{i}": 0, "y": 1}} for i in range(2)],
+        [{"question": {"stem": "q", "choices": [{"label": x, "text": x * 2} for x in "AB"]}, "answerKey": "B"}],
+        [{"prompt": [{"role": "user", "content": "q"}], "reward_model": {"ground_truth": "1"}}],
+        [{"question": "q", "answer": {"a": 1, "b": None}}],
+        [{"question": key, "answer": {"name": "f", "arguments": {key: "1"}}} for key in "xy"],
+    ],
+    ids=str,
+)
+def test_nested_rows_read_alike_from_a_typed_table_and_from_pandas_csv(rows):
+    pd.DataFrame(rows).to_csv("p.csv", index=False)
+    pd.DataFrame(rows).to_parquet("p.parquet")
+    expected = read(*rows)
+    assert [rows_of(name).select("prompt", "answer").rows() for name in ("p.csv", "p.parquet")] == [expected] * 2
+
+
+def test_each_remedy_that_a_message_names_works():
+    Path("remedies.py").write_text(
+        "def any_item(answer, row): return answer in row['answer']\ndef reach(answer, row): return False"
+    )
+    path = toy.write("p.jsonl", [{"question": f"q{i}", "answer": ["x", "y"]} for i in range(5)])
+    with pytest.raises(InputError, match="is a list"):
+        first_row(path)
+    assert first_row(path, answer="answer.0")[1] == "x"
+    assert first_row(path, verifier="json")[1] == first_row(path, verifier="remedies:any_item")[1] == '["x", "y"]'
+    assert first_row(CASES / "target_is_an_input.jsonl", verifier="remedies:reach")[2] == "remedies:reach"
+
+
+def test_one_odd_gold_among_letters_is_named():
+    rows = [{"input": f"q{i}", "target": "Monsters, Inc" if i == 70 else "(B)"} for i in range(100)]
+    with pytest.raises(InputError, match="row 71: the gold answer 'Monsters, Inc'"):
+        first_row(toy.write("p.jsonl", rows))

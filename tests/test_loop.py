@@ -7,7 +7,7 @@ from helpers import automaton, run
 
 import autotune
 from autotune.method.bounds import upper_bound
-from autotune.results.notes import all_traces
+from autotune.results.replies import all_traces
 from autotune.results.result import COUNTS
 from autotune.storage.run import Run
 from autotune.students.table import Table

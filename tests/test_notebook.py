@@ -23,6 +23,10 @@ def test_rows_in_any_form_give_the_files_run_and_can_be_predicted(form):
     assert result.prompts_digest == autotune.plan(config, {"name": "file"}).prompts_digest
     predictions = autotune.load(result.name).predict(FORMS[form](ROWS[:5]))
     assert [row["prompt"] for row in predictions] == [row["question"] for row in ROWS[:5]]
+    with pytest.raises(autotune.InputError, match="1 of the rows are empty"):
+        autotune.load(result.name).predict(FORMS[form]([{"question": "kind 1"}, {"question": None}]))
+    graded = autotune.grade(FORMS[form]([{"answer": "1", "response": "Answer: 1"}]), lambda a, row: a == row["answer"])
+    assert graded[0]["outcome"] == "correct"
 
 
 def test_objects_overrides_and_the_functions_for_a_finished_run():

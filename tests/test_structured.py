@@ -42,6 +42,9 @@ def test_replies_as_real_models_write_them(kind):
     [
         "<thinking>{}</thinking>",
         "{}</think>",
+        "<Thought>{}</Thought>",
+        "```thinking\n{}\n```\n",
+        "Thinking...\n{}\n...done thinking.",
         "◁think▷{}◁/think▷",
         "<|begin_of_thought|>{}<|end_of_thought|>",
         "<|channel>thought\n{}<channel|>",
@@ -64,6 +67,10 @@ def test_thinking_is_never_credited(kind, thought):
         ("math", r"33\frac{1}{3}\%", [r"\boxed{\frac{100}{3}}"], [r"\boxed{\frac{1}{3}}"]),
         ("exact", "no answer: yet", ["<answer>no answer: yet</answer>"], ["<answer>yet</answer>"]),
         ("choice", "B", [r"$\boxed{\text{Answer: B}}$"], ["Answer: B. x or (c) y", "The answer is (B) and (D)."]),
+        ("choice", "A, C", ["Answer: CA", "The answer is (A) and (C)."], ["Answer: A", "Answer: A or C"]),
+        ("exact", "] }", ["Answer: ] }"], ["Answer: ]"]),
+        ("number", "9 (apples)", ["Answer: 9"], ["Answer: 9 pears"]),
+        ("text", "5", ["```python\nprint(5)\n```\nIt prints:\n```\n5\n```"], []),
         ("text", "1 2\n3 4", ["Answer: 1 2\n3 4\nI hope this helps.", "```\n1  2\n3 4\n```"], ["Answer: 1 2 3 4"]),
         (
             "json",
@@ -75,7 +82,15 @@ def test_thinking_is_never_credited(kind, thought):
                 f'Not {{"n": 1}}.\n**Answer:** `{CALL}`. I hope this helps!',
                 f"```json\n{CALL}\n```\nThe answer is valid JSON.",
                 f"<answer>\n```json\n{CALL}\n```\n</answer>",
-                f"Here it is:\n{CALL}\nDone.",
+                f"Here it is:\n{CALL}\nSources:\n[1] A book",
+                f"```json\n{CALL}\n```\n#### Explanation\nIt fits.",
+                f'The schema:\n```json\n{{"type": "object"}}\n```\nSo:\n{CALL}',
+                f"<|START_RESPONSE|>{CALL}<|END_RESPONSE|>",
+                '{"type": "function", "name": "f", "parameters": {"n": 2, "unused": null}}',
+                '<function=f>{"n": 2}</function>',
+                '[TOOL_CALLS]f[ARGS]{"n": 2}',
+                "<tool_call>\n<function=f>\n<parameter=n>\n2\n</parameter>\n</function>\n</tool_call>",
+                '<|channel|>analysis<|message|><|end|><|channel|>commentary to=functions.f json<|message|>{"n":2}',
             ],
             [
                 CALL.replace("2", '"2"'),
@@ -86,6 +101,7 @@ def test_thinking_is_never_credited(kind, thought):
                 f"```json\n{CALL}\n```\nNo:\n```json\n{{broken\n```",
                 f"<tool_call>{CALL}</tool_call><tool_call>{CALL}</tool_call>",
                 f"It is not {CALL} at all.",
+                f'{{"name": "g", "arguments": {{}}}}\n{CALL}',
                 "[" * 50_000,
             ],
         ),
@@ -98,7 +114,9 @@ def test_a_verifier_finds_its_own_kind_of_answer(kind, gold, right, wrong):
 
 
 AWKWARD = st.lists(
-    st.sampled_from(["```", "</think>", "<think>", "Answer: ", "</tool_call>", "</answer>", '"', "\n", "{"])
+    st.sampled_from(
+        ["```", "</think>", "<think>", "Answer: ", "</tool_call>", "</answer>", "<function=f>", '"', "\n", "{"]
+    )
 ).map("".join)
 VALUES = st.recursive(
     AWKWARD | st.integers() | st.booleans(), lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner)
@@ -127,6 +145,9 @@ CODE = 'def f(x):\n    """The answer is 5."""\n\n    return x  # Answer: x'
         ("def f(x):\n    return x", "def f(x):\n    return x"),
         ("```python\nprint(5)\n```\nAnswer: **5**.", "5"),
         ("```python\nprint(5)\n```\nSo it is \\boxed{5}.", "5"),
+        ("```python\nprint(5)\n```\nSo the answer is 5.", "5"),
+        (f"```python\n{CODE}\n```\n```python\nprint(f(1))\n```\n```bash\npython f.py\n```", CODE),
+        (CODE, CODE),
         ("Answer: 5\nHope this helps!", "5"),
         ('Answer: {\n"a": "the answer is 5"}', '{\n"a": "the answer is 5"}'),
         (f"<tool_call>{CALL}</tool_call>", CALL),
@@ -151,6 +172,8 @@ def test_sql_compares_rows_and_order_only_where_gold_has_one(database):
         "Answer: select name\nfrom t\nThis lists them all.",
         "It is:\nSELECT t.name\nFROM t",
         f"Answer: `{names}`.",
+        f"The query is: {names};\nThe `FROM` clause names it.",
+        f"<sql>{names}</sql>",
     ]
     assert set(verdicts(sql, names, *right)) == {"correct"}
     assert verdicts(sql, names, "SELECT DISTINCT name FROM t") == ["wrong"]

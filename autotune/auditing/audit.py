@@ -107,12 +107,13 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
     ours = _by_this_code(journal.steps)
     run, replay, is_ours = Run(journal.path), Replay(n_replayed, ours if n_replayed else []), set(ours)
     may_verify = may_replay = True
+    identifiers: dict[str, pl.DataFrame] = {}
     for step in journal.steps:
         if run.history.records and not run_code:
             may_verify = not run.config.verifier.runs_outside_code
             may_replay = may_verify and not run.config.student.runs_outside_code
         try:
-            Invariants(run, step).check()
+            Invariants(run, step, identifiers).check()
             if step in is_ours:
                 Decisions(run, step, may_verify).check()
             if may_replay:

@@ -206,11 +206,13 @@ class Decisions(StepCheck):
     def _scored(self) -> None:
         look, rows = self.run.history.open_look, self.step.table("verdicts")
         assert look
-        positions = self.run.by_look[look.number, Look].table("look")["position"].to_list()
+        positions = self.run.by_look[look.number, Look].table("look")["position"]
         earlier = inputs.earlier_verdicts(self.run, look).join(rows, on="id", how="semi")
         is_kept = earlier.sort("id").equals(rows.join(earlier, on="id", how="semi").sort("id"))
         require(is_kept, "verdicts", "a model must keep the verdicts of its last look")
-        self._answers("verdicts", rows, self.run.prompts("certificate").take(positions))
+        is_new = ~rows["id"].is_in(earlier["id"].implode())  # the others were checked with their own look
+        prompts = self.run.prompts("certificate").take(positions.filter(is_new).to_list())
+        self._answers("verdicts", rows.filter(is_new), prompts)
         self.require_record(summarise_verdicts(look, rows), "the bound and the counts must follow from the verdicts")
 
     def _answers(self, name: str, rows: pl.DataFrame, prompts: Sequence[Prompt]) -> None:

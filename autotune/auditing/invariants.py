@@ -5,6 +5,7 @@ They rest on the run format alone, so nothing here may call a curriculum, a veri
 
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,10 @@ _ROUND = (Plan, Ranked, Sampled, Queried, Trained, Measured)
 _COSTS = {"n_verifier": "n_checks", "n_cut_off": "n_cut_off"}
 
 
+@dataclass
 class Invariants(StepCheck):
+    checked: dict[str, pl.DataFrame]  # the identifiers of each side of the latest edition, which the next may keep
+
     def check(self) -> None:
         self._order()
         plan: Any = self.run.history.open_round.get(Plan)
@@ -111,13 +115,14 @@ class Invariants(StepCheck):
         """A side's identifiers, without its text; or all of the owned traces."""
         if name == "owned":
             return identified(self.step.table(name), ignores_spelling)
-        parts = []
-        for block in self.step.blocks(name):
+        delta, parts = self.step.delta(name), []
+        for block in [delta.added] if delta else self.step.stored(name).blocks():
             rows = identified(block, ignores_spelling)
             require((row_ids(rows) == rows["id"]).all(), name, "each id must follow from its row's content")
             parts.append(rows.select("id", "unit", "canonical_id"))
         require(parts, name, "its size must be the recorded one")
-        return pl.concat(parts)
+        self.checked[name] = pl.concat([self.checked[name], *parts])[delta.order] if delta else pl.concat(parts)
+        return self.checked[name]
 
     def _sides_kept(self, record: Edition, sides: pl.DataFrame) -> None:
         run, before = self.run, self.run.history.edition

@@ -13,7 +13,7 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: 
 
 
 def briefing(sheet: Sheet, n_prompts: int) -> str | None:
-    golds, kind, layout = sheet.distinct_golds(), sheet.verifier.kind, sheet.layout
+    golds, kind, layout = list(dict.fromkeys(sheet.sample_of_golds())), sheet.verifier.kind, sheet.layout
     if kind == "json":
         return None if layout.tools else _of_values([json.loads(canonical(gold) or "null") for gold in golds])
     is_labelled = kind == "exact" or (kind == "number" and (layout.answer or "").lower().startswith("label"))

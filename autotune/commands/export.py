@@ -8,21 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import polars as pl
-
 from autotune.commands.load import Tuned, load
+from autotune.commands.writing import write_rows
 from autotune.config import students
 from autotune.config.user_code import load_object
 from autotune.config.user_objects import OBJECTS
 from autotune.errors import InputError
-from autotune.files import atomic
 from autotune.method.records import Plan
 from autotune.method.voting import GreedyRule
-from autotune.results.notes import all_traces
+from autotune.results.replies import last_rejected, with_gold
 from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.sources.judging import judge
 from autotune.steps.inputs import to_query, usable_keys
-from autotune.storage.journal import write_table
 from autotune.storage.run import Run
 from autotune.storage.spending import unfinished_log
 from autotune.types import Input, Request, as_messages, split_tools
@@ -95,7 +92,7 @@ def export_traces(run: Run, path: Path) -> int:
         row = {"messages": messages, "answer": shown(verifier.find(trace), verifier), "writer": writer}
         # As text in Parquet, whose structs would give each tool the parameters of all the others.
         rows.append(row | {"tools": json.dumps(tools) if path.suffix == ".parquet" else tools} if tools else row)
-    return _write_rows(rows, path)
+    return write_rows(rows, path)
 
 
 def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
@@ -121,37 +118,17 @@ def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
 
 def export_uncovered(run: Run, path: Path) -> int:
     """The prompts that got no verified trace. A teacher that answers otherwise than gold hints at a wrong label."""
-    keys = pl.Series(list(run.trace_set.uncovered), dtype=pl.UInt64).implode()
-    last = all_traces(run).filter(pl.col("key").is_in(keys)).unique("key", keep="last", maintain_order=True).collect()
-    golds = (
-        {}
-        if run.config.problem
-        else dict(
-            run.editions[-1].scan("pool").filter(pl.col("id").is_in(keys)).select("id", "answer").collect().iter_rows()
-        )
-    )
     rows = [
         {
             "prompt": row["prompt"],
-            "answer": golds.get(row["key"]),
+            "answer": row["gold"],
             "outcome": row["outcome"],
             "stated": row["answer"],
             "response": row["text"],
         }
-        for row in last.iter_rows(named=True)
+        for row in with_gold(run, last_rejected(run, run.trace_set.uncovered))
     ]
-    return _write_rows(rows, path)
-
-
-def _write_rows(rows: list[dict[str, Any]], path: Path) -> int:
-    if path.suffix not in (".jsonl", ".parquet"):
-        raise InputError(f"{path} must end in .jsonl or .parquet.")
-    with atomic(path) as temporary:
-        if path.suffix == ".parquet":
-            write_table(pl.DataFrame(rows, infer_schema_length=None), temporary)
-        else:
-            temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return len(rows)
+    return write_rows(rows, path)
 
 
 def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, TypedDict
 
+from autotune.config.given_rows import as_file
+from autotune.config.user_objects import spec_of
 from autotune.config.verifier import VerifierConfig, named_verifier
 from autotune.errors import InputError
 from autotune.prompts.formats.rows import ROW
@@ -21,10 +23,14 @@ class Grade(TypedDict):
 
 
 def grade(
-    path: str | Path, verifier: str | None = None, *, response: str | None = None, database: str | Path | None = None
+    path: Any, verifier: Any = None, *, response: str | None = None, database: str | Path | None = None
 ) -> list[Grade]:
-    """Check `response` against `answer` on each row. `verifier` is a kind, or "module:name" for your own function."""
-    return graded(Path(path), verifier, response, database)[1]
+    """Check `response` against `answer` on each row of a file, a frame or a list of dicts.
+
+    `verifier` is a kind, or your own function, as an object or as "module:name".
+    """
+    with as_file(path) as file:
+        return graded(file, spec_of(verifier) if callable(verifier) else verifier, response, database)[1]
 
 
 def graded(
@@ -37,7 +43,10 @@ def graded(
     settings = VerifierConfig(**keys, database=Path(database) if database else None)
     settings.identity(Path.cwd(), None, None)  # which refuses a function or a database that is not there
     sheet = Sheet(path, verifier=settings, response=response, usual_part=None, needs_prompt=False)
-    column, kind = sheet.columns.require("response"), sheet.choose_verifier()
+    column, is_predicted = sheet.columns.require("response"), {"prompt", "answer", "response"} <= {*sheet.cells.columns}
+    if is_predicted and "gold" in sheet.cells.columns:  # `predict` wrote it, so `answer` is the model's own
+        sheet.columns.named["answer"] = "gold"
+    kind = sheet.choose_verifier()
     own, grades = build_verifier(sheet.verifier, Path.cwd()), list[Grade]()
     for page, rows in sheet.rows(own):
         answers = [own.find(reply) for reply in page.text(column).fill_null("")]
@@ -47,4 +56,9 @@ def graded(
         ):
             outcome: Verdict = "error" if verdict == "raised" else verdict
             grades.append({"row": row, "outcome": outcome, "extracted": shown(found, own), "gold": prompt.answer})
+    if is_predicted and sheet.layout.answer == "answer" and all(row["extracted"] == row["gold"] for row in grades):
+        raise InputError(
+            f"{path} looks like the output of `predict`: its `answer` is each response's own, so all would be correct. "
+            "Use `autotune evaluate RUN FILE` on a file with gold answers. If these are gold, name their column `gold`."
+        )
     return kind, grades

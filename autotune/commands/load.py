@@ -1,23 +1,25 @@
 """A finished run's model."""
 
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, overload
 
-from autotune.config.given_rows import is_table, write_rows
+from autotune.config.given_rows import as_file, is_table
 from autotune.errors import InputError
 from autotune.method.certificate import served
 from autotune.method.history import Certificate
 from autotune.predictor import Prediction, Predictor
+from autotune.prompts.formats.rows import fold
 from autotune.prompts.layout import Layout
 from autotune.prompts.sheet import Sheet
 from autotune.prompts.template import placeholders
-from autotune.results.result import Damaged, Result, home_status, result_of
+from autotune.results.home import Damaged, home_status
+from autotune.results.result import Result, result_of
 from autotune.storage.run import Run
-from autotune.types import Input, Progress, silent
+from autotune.types import Progress, silent
 
 
 @dataclass(repr=False)
@@ -49,37 +51,59 @@ class Tuned:
 
     def predict(
         self, prompts: Any, sample: bool = False, seed: int | None = None, progress: Progress = silent
-    ) -> list[Prediction]:
+    ) -> list[dict[str, Any]]:
         """Answer as the certified model does. With `sample`, give one draw from the mixture of its members instead.
 
         `prompts` is a list of texts or chats, or rows: the `Path` of a file, a frame, a data set or a list of dicts.
+        Each answer has `prompt`, `answer` and `response`, and its row's columns.
         """
-        return self.predictor.predict(self._inputs(prompts), sample, seed, progress)
-
-    def _inputs(self, prompts: Any) -> list[Input]:
-        if isinstance(prompts, Path):
-            return self._read(prompts)
         if isinstance(prompts, str | Mapping):
             raise InputError("predict takes a list of prompts, a frame, or the pathlib.Path of a file.")
-        if not is_table(prompts):
+        if not isinstance(prompts, Path) and not is_table(prompts):
             prompts = list(prompts)
             if all(isinstance(prompt, str | list) for prompt in prompts):
-                return prompts
+                return list(map(dict, self.predictor.predict(prompts, sample, seed, progress)))
             if not all(isinstance(row, Mapping) and "role" not in row for row in prompts):
                 raise InputError(
                     "Each prompt is a text, a chat (a list of turns, inside the list of prompts) or a row."
                 )
-        with tempfile.TemporaryDirectory() as folder:
-            return self._read(write_rows(prompts, Path(folder)))
+        with as_file(prompts) as path:
+            sheet = self.sheet(path)
+        if sheet.cells.n_blank and not isinstance(prompts, Path):  # the answers would not line up with the rows
+            raise InputError(f"{sheet.cells.n_blank:,} of the rows are empty. Fill them in, or drop them.")
+        return with_columns(sheet, self.predictor.predict(sheet.inputs(), sample, seed, progress))
 
-    def _read(self, path: Path) -> list[Input]:
+    def sheet(self, path: Path) -> Sheet:
         """As the run read its own file; but a file with none of those columns has whole prompts, by a usual name."""
-        files, like = self.run.config.prompts, Layout.recorded(self.run.history.edition.layout)
-        sheet = Sheet(path, files, like=like if files else None, usual_part=None)
-        named = [files.prompt or "", *placeholders(files.template or "")] if files else []
+        config, like = self.run.config, Layout.recorded(self.run.history.edition.layout)
+        if not (files := config.prompts):
+            return Sheet(path, verifier=config.verifier, usual_part=None)
+        # The layout has the answer's column, and unlike the key it allows for a file that lacks it.
+        keys = files.model_copy(update={"group": None, "answer": None})
+        sheet = Sheet(path, keys, config.verifier, replace(like, answer=like.answer or files.answer), usual_part=None)
+        named = [files.prompt or "", *placeholders(files.template or "")]
         if any(named) and not any(map(sheet.cells.named, named)):
-            sheet = Sheet(path, like=Layout(is_format_1=like.is_format_1), usual_part=None)
-        return sheet.inputs()
+            like = Layout(answer=like.answer, is_format_1=like.is_format_1)
+            return Sheet(path, verifier=config.verifier, like=like, usual_part=None)
+        return sheet
+
+
+def with_columns(sheet: Sheet, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
+    """The file's answer becomes `gold`. Any other column whose name is taken gets `input_` before it."""
+    columns, gold = sheet.cells.columns, sheet.gold_column()
+    names = {
+        name: f"input_{name}" if fold(name) in ("prompt", "answer", "response", "gold") else name for name in columns
+    }
+    names |= {gold: "gold"} if gold and names.get(gold) != gold else {}
+    pairs = [*names.items(), *([(gold, "gold")] if gold and names[gold] == gold else [])]
+    cells = (zip(*(page.values(name) for name, _ in pairs), strict=True) for page in sheet.cells.pages)
+    rows = []
+    for values, prediction in zip(chain.from_iterable(cells), predictions, strict=True):
+        own = {new: value for (_, new), value in zip(pairs, values, strict=True)}
+        rows.append({**own, **prediction})
+    if all(row.get("input_prompt") == row["prompt"] for row in rows):
+        rows = [{name: value for name, value in row.items() if name != "input_prompt"} for row in rows]
+    return rows
 
 
 def load(run: str | Path) -> Tuned:

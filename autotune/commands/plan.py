@@ -12,6 +12,8 @@ from autotune.components import Components
 from autotune.config import Config
 from autotune.config.loading import ConfigSource, Overrides, load_config
 from autotune.errors import HiddenReasoningError, InputError
+from autotune.method import certificate
+from autotune.method.forecast import Forecast, forecast
 from autotune.method.history import History
 from autotune.method.records import UNTRAINED
 from autotune.problems import Drawn
@@ -50,6 +52,8 @@ class Estimate:
     preview: Preview
     usd_per_trace: float | None = None
     usd_most: float | None = None
+    price_basis: str = "at worst; --pilot N measures it"
+    forecast: Forecast | None = None
     pilot: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -66,7 +70,8 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
     prepared = prepare(run, loaded)
     components, (history, prompts) = prepared.components, _beginning(run, prepared, max(pilot, 256))
     edition = history.edition
-    least, most = _traces(components, edition.n_pool)
+    expected = forecast(history) if history.rounds and components.curriculum.can_tighten else None
+    least, most = _traces(components, history, expected)
     rate = _screening_rate(components, prompts)
     # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts, after its retries.
     rollouts = (
@@ -89,6 +94,7 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
         traces_most=most,
         screened_per_second=rate,
         seconds_most=rollouts / rate,
+        forecast=expected,
         preview=preview(components, prompts, prepared.sheet),
     )
     estimate.notes += [*certificate_notes(history), *prompt_notes(edition)]
@@ -99,9 +105,13 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
             estimate.notes.append(f"About {1 - len(prompts) / n_sampled:.0%} of the pool has no trace, and is skipped.")
     estimate.notes += components.source.generator.probe(strict=True)
     estimate.usd_per_trace = components.source.generator.worst_price(prompts) if prompts else None
+    if (n_bought := history.total(loaded.source.count)) and not (
+        prepared.configured and prepared.configured.replaces_source
+    ):
+        _price_by_the_run(estimate, run, n_bought)
     if pilot:
         estimate.pilot = _pilot(run, components, prompts[:pilot], estimate.notes)
-        estimate.usd_per_trace = estimate.pilot["usd_per_reply"]
+        estimate.usd_per_trace, estimate.price_basis = estimate.pilot["usd_per_reply"], "in the pilot"
         estimate.seconds_most += most * estimate.pilot["seconds_per_reply"]
     if spent := open_account(loaded, run).spent:
         estimate.notes.append(f"${spent:,.4f} has been spent under the budget of {loaded.account!r} so far.")
@@ -126,12 +136,25 @@ def _beginning(run: Run, prepared: Prepared, n_prompts: int) -> tuple[History, l
     return history, pool.take(range(min(len(pool), n_prompts)))
 
 
-def _traces(components: Components, n_pool: int) -> tuple[int, int]:
-    """How soon a student learns cannot be known beforehand: this is the first quota, and what the limits allow."""
-    config = components.config
-    limit = config.max_replies
-    most = min(n_pool * config.source.max_tries(n_pool, config.delta), math.inf if limit is None else limit)
-    return int(min(config.weak_size or components.student.first_quota, most)), int(most)
+def _traces(components: Components, history: History, expected: Forecast | None) -> tuple[int, int]:
+    """Those still to be bought. With no curve to go by, that is the first quota, and what the limits allow."""
+    config, n_pool, allowance = components.config, history.edition.n_pool, history.allowance()
+    if certificate.is_certified(history):
+        return 0, 0
+    least, most = (
+        config.weak_size or components.student.first_quota,
+        n_pool * config.source.max_tries(n_pool, config.delta),
+    )
+    if expected:
+        least, most = expected.traces_least or most, expected.traces_most or most
+    most = most if allowance is None else min(most, allowance)
+    return min(least, most), most
+
+
+def _price_by_the_run(estimate: Estimate, run: Run, n_bought: float) -> None:
+    estimate.seconds_most = estimate.traces_most * sum(step.seconds for step in run.journal.steps) / n_bought
+    if usd := run.history.total("usd_standalone"):
+        estimate.usd_per_trace, estimate.price_basis = usd / n_bought, "in this run so far"
 
 
 def _screening_rate(components: Components, prompts: Sequence[Prompt]) -> float:

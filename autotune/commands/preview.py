@@ -59,5 +59,7 @@ def _doubts(sheet: Sheet, prompts: Sequence[Prompt]) -> Iterator[str]:
             f"Each gold answer stands in its prompt. If {sheet.layout.answer or 'it'} is an input, and not the answer, "
             "check replies with your own function: --verifier module:name (in a config, verifier.function)."
         )
+    if kind == "exact" and all(gold.isdecimal() for gold in golds):
+        yield "The gold answers are compared as text, so 7 is not 007. If they are numbers: --verifier number."
     if kind != "sql" and all(map(QUERY.match, golds)):
         yield "The gold answers look like SQL. To compare rows: --verifier sql --set verifier.database=FILE."

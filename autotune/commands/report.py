@@ -12,18 +12,21 @@ import jinja2
 import polars as pl
 
 from autotune.commands import plots
+from autotune.commands.failure_kinds import breakdowns
 from autotune.config.loading import flatten
 from autotune.files import atomic
 from autotune.method.certificate import served
 from autotune.method.records import Measured
 from autotune.results import summary
-from autotune.results.notes import all_traces
+from autotune.results.replies import all_traces, with_gold
 from autotune.results.result import Result, result_of
-from autotune.results.wording import dollars, percent
+from autotune.results.wording import OUTCOMES, clipped, dollars, percent
 from autotune.services.mlflow_mirror import MlflowMirror, last_sync
 from autotune.steps.inputs import earlier_measurements
+from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.storage.tables import pack
+from autotune.types import Prompt
 
 SAMPLES, LONGEST = 100, 2000  # of each kind; characters of each text
 
@@ -47,6 +50,7 @@ def write_report(run: Run, output: Path | None) -> dict[str, Any]:
 
 def render(run: Run) -> str:
     result, traces = result_of(run), all_traces(run)
+    prompts, scored = _validation(run)
     outcomes = traces.group_by("outcome").agg(pl.col("n_replies", "input_tokens", "output_tokens", "usd").sum())
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -58,7 +62,14 @@ def render(run: Run) -> str:
     return template.render(
         result=result,
         verdict=summary.verdict(result).replace("`", ""),
-        costs=summary.costs(result),
+        failure=summary.failed_firing(result),
+        outlook=summary.outlook(result),
+        facts=[*summary.setting(run), *summary.costs(result)],
+        kinds=breakdowns(run, prompts, (~scored["correct"]).to_list())
+        if prompts and not scored["correct"].all()
+        else {},
+        is_boosted=run.components.curriculum.err_star is not None,
+        outcome_names=OUTCOMES,
         remarks=summary.remarks(result),
         figures=[
             (title, caption, base64.b64encode(plots.as_svg(axes)).decode())
@@ -66,12 +77,12 @@ def render(run: Run) -> str:
         ],
         outcomes=outcomes.sort("n_replies", "outcome", descending=True).collect().to_dicts(),
         samples={
-            "Bought traces": _sample_of(traces.filter(pl.col("outcome") == "kept")),
+            "Bought traces": _sample_of(run, traces.filter(pl.col("outcome") == "kept")),
             **({"The student's own traces": _own(run)} if result.n_solved else {}),
-            "Rejected replies": _sample_of(traces.filter(pl.col("outcome") != "kept")),
-            "Validation prompts that still fail": _failures(run),
+            "Rejected replies": _sample_of(run, traces.filter(pl.col("outcome") != "kept")),
+            "Validation prompts that still fail": _failures(prompts, scored),
         },
-        facts=flatten(
+        settings=flatten(
             {
                 "config": run.config.model_dump(mode="json"),
                 "versions": json.loads(run.history.configured.versions),
@@ -91,7 +102,7 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
     figures = [
         (
             "Error against spending",
-            "On the validation prompts, after each phase.",
+            "On the validation prompts, after each phase. The dashed line is the target.",
             plots.comparison([result], None, size),
         )
     ]
@@ -99,13 +110,14 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
         figures.append(
             (
                 "Error against dollars",
-                "With replies from the trace store priced too.",
+                "Replies that an earlier run paid for are counted at their price.",
                 plots.comparison([result], "usd_standalone", size),
             )
         )
     caption = "err_j is the new model's error on the prompts that the phase aimed at; p_j is their share."
-    figures.append(("Phase by phase", caption, plots.by_phase(result, run.components.curriculum.err_star)))
-    if rounds:
+    if err_star := run.components.curriculum.err_star:
+        figures.append(("Phase by phase", caption, plots.by_phase(result, err_star)))
+    if rounds and len(rounds[-1].members) > 1:
         members = rounds[-1].members
         passed = earlier_measurements(run, members)
         ranks: Any = sum(passed[model]["passed"].cast(pl.Int64) for model in members)
@@ -115,13 +127,22 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
     return figures
 
 
-def _sample_of(traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
+def _sample_of(run: Run, traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:
     """How many there are, and a sample from the whole length of the run."""
     total = traces.select(pl.len()).collect().item()
-    rows = traces.gather_every(max(1, -(-total // SAMPLES))).collect().to_dicts()
+    rows = with_gold(run, traces.gather_every(max(1, -(-total // SAMPLES))).collect())
     return total, [
-        row | {"label": f"phase {row['phase']}, {row['outcome']}", "text": row["text"] or row["cause"]} for row in rows
+        row
+        | {
+            "label": f"phase {row['phase']}, {OUTCOMES[row['outcome']]}. {_answers(row['gold'], row['answer'])}",
+            "text": row["text"] or row["cause"],
+        }
+        for row in rows
     ]
+
+
+def _answers(gold: str | None, stated: str | None) -> str:
+    return f"Gold: {clipped(gold or 'none', 200)}. Answered: {clipped(stated or 'nothing', 200)}"
 
 
 def _own(run: Run) -> tuple[int, list[dict[str, Any]]]:
@@ -132,19 +153,24 @@ def _own(run: Run) -> tuple[int, list[dict[str, Any]]]:
     ]
 
 
-def _failures(run: Run) -> tuple[int, list[dict[str, Any]]]:
+def _validation(run: Run) -> tuple[list[Prompt], pl.DataFrame]:
+    """The prompts on which the served model, or the latest, was last measured, and how it did."""
     history = run.history
     if not history.rounds:
-        return 0, []
+        return [], tables.concat("measurements", [])
     members = best.look.members if history.stop and (best := served(history)) else history.rounds[-1].members
     round = next(round for round in reversed(history.rounds) if round.members == members)
-    wrong = run.by_round[round.plan.round, Measured].table("measurements").with_row_index().filter(~pl.col("correct"))
-    prompts = run.prompts("validation", round.plan.edition).take(wrong["index"][:SAMPLES].to_list())
+    scored = run.by_round[round.plan.round, Measured].table("measurements")
+    return run.prompts("validation", round.plan.edition).take(range(len(scored))), scored
+
+
+def _failures(prompts: list[Prompt], scored: pl.DataFrame) -> tuple[int, list[dict[str, Any]]]:
+    wrong = [(prompt, row) for prompt, row in zip(prompts, scored.to_dicts(), strict=True) if not row["correct"]]
     return len(wrong), [
         {
             "prompt": pack(prompt.input)[0],
             "text": row["text"] or f"Answer: {row['answer']}",
-            "label": f"gold: {prompt.answer}",
+            "label": _answers(prompt.answer, row["answer"]),
         }
-        for prompt, row in zip(prompts, wrong.head(SAMPLES).to_dicts(), strict=True)
+        for prompt, row in wrong[:SAMPLES]
     ]

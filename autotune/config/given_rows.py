@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,21 @@ def is_table(thing: Any) -> bool:
     return any(hasattr(type(thing), name) for name in ("collect_schema", "columns", "column_names", "features"))
 
 
-def write_rows(rows: Any, folder: Path) -> Path:
+@contextmanager
+def as_file(rows: Any) -> Iterator[Path]:
+    if isinstance(rows, str | Path):
+        yield Path(rows)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield store_rows(rows, Path(folder))
+
+
+def store_rows(rows: Any, folder: Path) -> Path:
     """The file is named by its content, so the same rows give a run the same config."""
     if isinstance(rows, Mapping):
         raise InputError(f"This data set has several splits: {', '.join(map(str, rows))}. Give one of them.")
+    if _is_from("pandas", rows) and any(rows.index.names):  # a named index is data
+        rows = rows.reset_index(drop=bool(set(rows.index.names) & set(rows.columns)))
     table = _as_arrow(rows)
     with atomic(draft := folder / f".{id(rows)}.draft") as temporary:
         if table is None:
@@ -41,7 +53,8 @@ def _as_arrow(rows: Any) -> tuple[Any, Iterable[Any]] | None:
         return rows.features.arrow_schema, rows.with_format("arrow").iter(1000)
     if _is_from("polars", rows) or _is_from("polars", rows, "LazyFrame"):
         rows = rows.lazy().collect().to_arrow()
-    elif _is_from("pandas", rows):
+    elif _is_from("pandas", rows) and not any(isinstance(cell, dict) for cell in rows.head(100).to_numpy().flat):
+        # Arrow would give each object of a column the keys of all.
         with suppress(pa.ArrowException):  # a column of mixed types
             rows = pa.Table.from_pandas(rows, preserve_index=False)
     return (rows.schema, [rows.unify_dictionaries()]) if isinstance(rows, pa.Table) else None

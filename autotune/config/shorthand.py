@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.config.given_rows import is_table, write_rows
+from autotune.config.given_rows import is_table, store_rows
 from autotune.config.user_objects import spec_of
 from autotune.config.verifier import named_verifier
 from autotune.errors import InputError
@@ -31,7 +31,7 @@ def with_objects_named(values: Mapping[str, Any]) -> dict[str, Any]:
     named = {name: as_section(name, value) for name, value in values.items()}
     if isinstance(prompts := named.get("prompts"), Mapping):
         given = {key: prompts[key] for key in ("path", "holdout", "owned") if _is_object(prompts.get(key))}
-        named["prompts"] = {**prompts, **{key: write_rows(rows, home() / "inputs") for key, rows in given.items()}}
+        named["prompts"] = {**prompts, **{key: store_rows(rows, home() / "inputs") for key, rows in given.items()}}
     for name, key in _CODE_KEYS.items():
         if isinstance(section := named.get(name), Mapping) and _is_object(code := section.get(key)):
             if hasattr(code, "save_pretrained"):

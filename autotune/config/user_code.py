@@ -6,11 +6,16 @@ import importlib
 import inspect
 import sys
 import textwrap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from autotune.config.user_objects import OBJECTS, given_object
-from autotune.errors import InputError
+from autotune.errors import InputError, warn
+
+SLOW_IMPORT_SECONDS = 20.0
 
 
 def load_object(spec: str, folder: Path) -> Any:
@@ -22,14 +27,25 @@ def load_object(spec: str, folder: Path) -> Any:
         sys.path.insert(0, str(folder))
         importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
+        with _saying_if_slow(f"Importing {spec} is taking long. If it never ends, look at what its module does first."):
+            module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"Cannot import {spec}: {type(error).__name__}: {error}. The module must be in {folder} or installed."
         ) from error
     if not hasattr(module, name):
         raise InputError(f"{module.__file__} defines no {name!r}. Correct {spec!r} in the config.")
     return getattr(module, name)
+
+
+@contextmanager
+def _saying_if_slow(text: str) -> Iterator[None]:
+    timer = threading.Timer(SLOW_IMPORT_SECONDS, warn, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def fingerprint(spec: str, folder: Path) -> str:

@@ -14,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 
 from autotune.errors import InputError
+from autotune.prompts.bad_rows import BadRowsError
 from autotune.prompts.formats.reading import Reading
 from autotune.prompts.formats.rows import FILE, JSON_PREFIX, ROW, TypedDecimal, fold, json_cell
 from autotune.prompts.locations import Reader, sources_at, without_part
@@ -62,8 +63,12 @@ class Page:
         """Raise an error that names the first faulty row, if there is one. `faulty` is a mask, or the rows' indices."""
         rows = faulty.arg_true().to_list() if isinstance(faulty, pl.Series) else list(faulty)
         if rows:
-            others = f" At least {len(rows) - 1:,} more rows have the same fault." if len(rows) > 1 else ""
-            raise InputError(f"{self.file}, row {self.places[ROW][rows[0]]}: {fault}{others}")
+            raise BadRowsError(self.file, self.places[ROW].gather(rows).to_list(), fault)
+
+    def without(self, numbers: list[int]) -> "Page":
+        is_kept = ~self.places[ROW].is_in(numbers)
+        kept = {name: column().filter(is_kept) for name, column in self.columns.items()}
+        return Page(self.file, self.places.filter(is_kept), {name: rows.clone for name, rows in kept.items()})
 
 
 @dataclass
@@ -74,6 +79,7 @@ class Cells:
     pages: list[Page] = field(default_factory=list)
     is_filled: dict[str, bool] = field(default_factory=dict)  # for each column, whether any of its cells is
     nested: list[str] = field(default_factory=list)  # the keys of the columns that hold objects, as paths
+    n_blank: int = 0  # rows that were passed over
 
     @property
     def columns(self) -> list[str]:
@@ -124,11 +130,12 @@ def _add_page(cells: Cells, file: Path, frame: pl.DataFrame, spill: Spill) -> No
     for column in has_text:
         cells.is_filled[column.name] = cells.is_filled.get(column.name, False) or column.any()
     frame = frame.filter(has_text.select(pl.any_horizontal(pl.all())).to_series())
+    cells.n_blank += len(has_text) - len(frame)
     if frame.is_empty():
         return
     for name in has_text.columns if not cells.pages else ():
-        objects = [cell for cell in frame[name].head(_SAMPLE_ROWS) if cell and cell.startswith(JSON_PREFIX + "{")]
-        cells.nested += dict.fromkeys(f"{name}.{key}" for cell in objects for key in json.loads(cell[1:]))
+        values = (parsed(cell.removeprefix(JSON_PREFIX)) for cell in frame[name].head(_SAMPLE_ROWS).drop_nulls())
+        cells.nested += dict.fromkeys(f"{name}.{key}" for value in values if isinstance(value, dict) for key in value)
     columns = {name: spill.put(frame[name].to_frame()) for name in has_text.columns}
     cells.pages.append(Page(file, frame.select(FILE, ROW), columns))
 

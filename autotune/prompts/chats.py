@@ -18,7 +18,9 @@ _ROLES = {
 def read_chat(value: Any) -> tuple[Messages, str | None]:
     """The turns that ask, and the text of the assistant's turn that ends them, if one does. Raises ValueError."""
     try:
-        turns = [_turn(without_nulls(turn), number) for number, turn in enumerate(parsed(value))]
+        listed = parsed(value)
+        listed = listed[0] if len(listed) == 1 and isinstance(listed[0], list) else listed  # BFCL's one exchange
+        turns = [_turn(without_nulls(turn), number) for number, turn in enumerate(listed)]
         reply = _reply_text(turns.pop()) if turns[-1]["role"] == "assistant" else None
         if turns[-1]["role"] in ("user", "tool") and turns[-1]["content"].strip():
             return _with_call_ids(turns), reply

@@ -13,15 +13,16 @@ from autotune.prompts.formats.rows import JSON_PREFIX
 from autotune.prompts.golds import COMMA_NUMBER, Golds
 from autotune.prompts.layout import Layout
 from autotune.prompts.options import letter_of, options_of
+from autotune.protocols import Verifier
 
 _EITHER_MARK = r"^[^0-9]*[1-9][0-9]{0,2}[.,][0-9]{3}(?:[^0-9.,]|$)"  # 2,125 and 2.125
 _POINT_NUMBER = r"^[-+−]?[€$£]?(?:[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.[0-9]+)?(?: ?[%€]| \pL+)?$"
 
 
-def answer_form(cells: Cells, layout: Layout) -> tuple[AnswerForm | None, bool]:
+def answer_form(cells: Cells, layout: Layout, verifier: Verifier | None) -> tuple[AnswerForm | None, bool]:
     """The way of naming an option that fits the most gold answers, if any fits one, and whether it fits all."""
     forms: tuple[AnswerForm, ...] = get_args(AnswerForm)
-    golds = Golds(cells, replace(layout, answer_is=None), None, required=True)
+    golds = Golds(cells, replace(layout, answer_is=None), verifier, required=True)
     fits, n_rows, do_differ = Counter[AnswerForm](), 0, False
     for page in cells.pages:
         for gold, options in zip(golds.of(page, None)[0], options_of(page, layout.options), strict=True):
@@ -38,6 +39,8 @@ def answer_form(cells: Cells, layout: Layout) -> tuple[AnswerForm | None, bool]:
             f"{cells.path}: each gold answer could be an option's text or its number. "
             'Set prompts.answer_is to "text", "index" (from 0) or "position" (from 1).'
         )
+    if best == "text" and n_rows < sum(map(len, cells.pages)):  # the other rows' answers are text, so these stay so
+        return None, False
     return best, fits[best] == n_rows
 
 

@@ -15,6 +15,7 @@ from autotune.errors import InputError
 from autotune.method.certificate import held_out_sizes
 from autotune.method.records import Edition
 from autotune.prompts import split
+from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.distinct import distinct, one_a_trace, read_prompts
 from autotune.prompts.identifiers import digest_of, identified, row_ids
 from autotune.prompts.layout import Layout
@@ -34,7 +35,7 @@ class NewEdition(NamedTuple):
     others: Mapping[str, pl.DataFrame] = {}  # `owned` and `sides`
 
 
-def open_sheet(config: Config, began_with: Config, last: Step | None) -> Sheet:
+def open_sheet(config: Config, began_with: Config, last: Step | None, set_aside: SetAside | None = None) -> Sheet:
     """The run's own file, to be read as the run has read it so far."""
     assert config.prompts
     # A row's id covers its trace, so a run goes on reading that when its teacher has been replaced.
@@ -46,6 +47,7 @@ def open_sheet(config: Config, began_with: Config, last: Step | None) -> Sheet:
         like=Layout.recorded(last.record.layout) if last and isinstance(last.record, Edition) else None,
         with_traces=recorded is not None,
         trace=recorded.trace if recorded else None,
+        set_aside=set_aside if last else None,  # with nothing to go by, a bad row may be a misread file
     )
 
 
@@ -76,8 +78,10 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
     config = components.config
     ignores_spelling = before.ignores_spelling if before else True
     texts = Texts()
-    in_file, in_holdout = _read_files(components, sheet, texts, ignores_spelling)
+    in_file, in_holdout = _read_files(components, sheet, texts, last, ignores_spelling)
     read = pl.concat([in_file, in_holdout])
+    if sheet.set_aside and before:
+        sheet.set_aside.require_few(n_new_rows=len(read) - before.n_prompts)
     to_split = in_file.filter(~pl.col("unit").is_in(in_holdout["unit"].implode()))
 
     thresholds = before.thresholds if before else split.first_thresholds(to_split, config)
@@ -120,12 +124,16 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
 
 
 def _read_files(
-    components: Components, sheet: Sheet, texts: Texts, ignores_spelling: bool
+    components: Components, sheet: Sheet, texts: Texts, last: Step | None, ignores_spelling: bool
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The distinct prompts of `path` and of `holdout`, each with its unit."""
     files, verifier = components.config.prompts, components.verifier
     assert files
-    rows = read_prompts(sheet, verifier, texts, ignores_spelling).with_columns(held=False)
+
+    def before() -> pl.Series:
+        return pl.concat(last.table(side, "id") for side in SIDES)["id"] if last else pl.Series(dtype=pl.UInt64)
+
+    rows = read_prompts(sheet, verifier, texts, ignores_spelling, before).with_columns(held=False)
     if components.config.source.needs_recorded_trace and not rows["has_trace"].any():
         found = (
             f"has no trace in {sheet.layout.trace}" if sheet.layout.trace else "has no column that looks like the trace"
@@ -135,7 +143,9 @@ def _read_files(
         holdout = replace(
             sheet, path=files.holdout, like=sheet.layout, with_traces=False, trace=None, usual_part="test"
         )
-        rows = pl.concat([rows, read_prompts(holdout, verifier, texts, ignores_spelling).with_columns(held=True)])
+        rows = pl.concat(
+            [rows, read_prompts(holdout, verifier, texts, ignores_spelling, before).with_columns(held=True)]
+        )
     rows = split.with_units(rows)
     if ignores_spelling:
         split.refuse_joined_groups(rows, texts)

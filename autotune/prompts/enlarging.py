@@ -49,8 +49,8 @@ def used_prompts(run: Run) -> pl.DataFrame:
         rounds = [round.plan.round for round in run.history.rounds if round.plan.edition == number]
         ranks = [run.by_round[round, Ranked].table("ranks") for round in rounds]
         screened = tables.concat("ranks", ranks)["id"].unique().implode()
-        in_pool = (rows.filter(pl.col("id").is_in(screened)) for rows in step.blocks("pool")) if ranks else ()
-        for rows in chain(step.blocks("owned"), in_pool):
+        in_pool = (rows.filter(pl.col("id").is_in(screened)) for rows in step.stored("pool").blocks()) if ranks else ()
+        for rows in chain(step.stored("owned").blocks(), in_pool):
             ids = canonical_ids(rows["prompt"], edition.ignores_spelling)
             used.append(pl.DataFrame({"canonical_id": ids, "unit": rows["unit"]}))
     return pl.concat(used)
@@ -60,7 +60,8 @@ def _reopened(step: Step, edition: Edition) -> NewEdition:
     texts = Texts()
     sets = {
         side: PromptTable(
-            pl.concat(texts.add(identified(rows, edition.ignores_spelling)) for rows in step.blocks(side)), texts
+            pl.concat(texts.add(identified(rows, edition.ignores_spelling)) for rows in step.stored(side).blocks()),
+            texts,
         )
         for side in SIDES
     }

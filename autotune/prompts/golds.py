@@ -58,7 +58,8 @@ class Golds:
             cells = with_point.zip_with(
                 (cells.str.contains(COMMA_NUMBER) & ~raw.str.starts_with(JSON_PREFIX)).fill_null(False), cells
             )
-        typed_list = r"""^\[(?:'[^']*'|"[^"]*")\]$"""  # ['40'], as pandas writes a list in CSV
+        typed_list = r"""^\[(?:'[^']*'|"[^"]*")\]$|^\[?\{'"""  # ['40'] or {'a': 1}, as pandas writes them in CSV
+        typed_list += r"|^\{" if fold(column or "") == SCORES else ""
         nested = (raw.str.contains(NESTED) | cells.str.contains(typed_list)).arg_true()
         if nested.is_empty() or not self.required or self.layout.is_format_1:
             return cells
@@ -66,11 +67,15 @@ class Golds:
         return cells.scatter(nested, pl.Series([self._nested(page, i, values[i]) for i in nested], dtype=pl.String))
 
     def _nested(self, page: Page, i: int, value: Any) -> str | None:
-        if self.is_structured and isinstance(value, str):
+        if self.is_structured and isinstance(value, str) and not value.lstrip("[").startswith("{'"):
             return value.strip()
         value = parsed(value)
         if fold(self.layout.answer or "") == SCORES:
-            return max(value, key=value.get)
+            return max(without_nulls(value), key=value.get)
+        if isinstance(value, str):  # it only looked like one
+            return value.strip()
+        if self.layout.options and isinstance(value, list) and all(len(as_text(item)) == 1 for item in value):
+            return ", ".join(map(as_text, value)) or None
         if not self.is_structured and isinstance(value, list) and not any(isinstance(v, dict | list) for v in value):
             if len(distinct := list(dict.fromkeys(map(as_text, value)))) > 1:
                 page.refuse(
@@ -79,7 +84,13 @@ class Golds:
                     f"{self.layout.answer}.0; for the whole list, the json verifier; for any item, a python verifier.",
                 )
             return distinct[0].strip() or None if distinct else None
-        return json.dumps(without_nulls(value) if self.cells.reading.pads_objects else value, ensure_ascii=False)
+        return self._as_json(value)
+
+    def _as_json(self, value: Any) -> str:
+        """A typed table gives each call the arguments of all, as nulls. In any other object a null may be meant."""
+        items = value if isinstance(value, list) else [value]
+        are_calls = all(isinstance(item, dict) and item.keys() & {"arguments", "function"} for item in items)
+        return json.dumps(without_nulls(value) if are_calls else value, ensure_ascii=False, default=str)
 
     def _from_cells(self, cells: pl.Series) -> tuple[pl.Series, pl.Series]:
         """A cell is the answer as it stands, unless it marks one. Then its working can serve as a missing trace."""
@@ -125,7 +136,7 @@ class Golds:
         try:
             return [read_chat([{"role": "user", "content": "?"}, *value])[1] or ""]
         except ValueError:
-            return [as_text(without_nulls(value) if self.cells.reading.pads_objects else value)]
+            return [self._as_json(value)]
 
     def _as_letters(self, page: Page, answers: pl.Series) -> pl.Series:
         form = self.layout.answer_is

@@ -39,6 +39,7 @@ class Layout:
     decimal: str | None = None
     trace: str | None = None
     unused: list[str] = field(default_factory=list)
+    doubtful: list[str] = field(default_factory=list)  # those of them that may be a part of the question
     is_format_1: bool = False  # one column is the prompt and one the answer, each as it stands
 
     def as_json(self) -> str:
@@ -49,16 +50,12 @@ class Layout:
         """Format 1 recorded none."""
         return cls(**json.loads(text)) if text else cls(is_format_1=True)
 
-    @property
-    def doubtful(self) -> list[str]:
-        return [name for name in self.unused if names.may_be_asked(fold(name))]
-
     def notes(self) -> list[str]:
         if not self.doubtful:
             return []
         return [
             f"The models do not see these columns: {', '.join(self.doubtful[:20])}. If one is a part of the question, "
-            "build the prompt with prompts.template, which also ends this note."
+            "put it in prompts.template."
         ]
 
 
@@ -107,6 +104,10 @@ class Columns:
         ]
         return [name for name in (*filled, *keys) if name not in self.taken]
 
+    def may_be_asked(self, name: str) -> bool:
+        sample = [value for value in self.cells.pages[0].values(name)[:_SAMPLE_ROWS] if isinstance(value, str)]
+        return names.may_be_asked(fold(name), is_prose=2 * len({text for text in sample if " " in text}) > len(sample))
+
     def refuse(self, role: str, fault: str) -> NoReturn:
         remedy = _REMEDIES.get(role, "rename one, or build the prompt with prompts.template")
         has_header = self.cells.reading.n_usual(self.cells.columns) or self.cells.reading.pads_objects
@@ -141,7 +142,8 @@ def question_layout(columns: Columns, keys: Prompts, like: Layout | None) -> Lay
         used = [column for _, column in pieces_of(keys.template, cells) if column]
         options = columns.find("options") if any(fold(name) in names.ALL for name in used) else None
         columns.taken = (columns.taken - {options}) | set(used)
-        series = [name for name in option_columns(cells.columns) if name in used]
+        # Columns of options stand under the template's own labels, so only the user can say what gold names.
+        series = [name for name in option_columns(cells.columns) if name in used and keys.answer_is]
         layout = Layout(template=keys.template, options=[options] if options and options in used else series)
     elif like and like.prompt and cells.named(like.prompt):
         return _as_before(columns, like)
@@ -204,8 +206,10 @@ def with_answer_columns(columns: Columns, layout: Layout, like: Layout | None, w
         like and like.prompt and not like.answer and (trace or not like.trace) and layout.prompt == like.prompt
     )
     if not answer and not is_in_traces:
-        answer = columns.find("answer") or (columns.find("option's answer") if layout.options else None)
-        answer = answer or next((name for name in layout.options if fold(name) == SCORES), None)
+        if "answer" not in columns.named:  # BIG-Bench's `target` may be a paragraph, and TriviaQA's `answer` an object
+            answer = next((name for name in layout.options if fold(name) == SCORES), None)
+            answer = answer or (kept("answer.value") if "answer.aliases" in columns.cells.nested else None)
+        answer = answer or columns.find("answer") or (columns.find("option's answer") if layout.options else None)
     if not trace and (with_traces or not answer):
         trace = columns.find("trace")
     return replace(layout, answer=answer, trace=trace if with_traces or not answer else None)

@@ -32,7 +32,7 @@ USUAL_NAMES = {
     "response": (("response",), ("completion", "output", "prediction")),
     "options": (("question.choices",), ("options", "choices", "endings", "answer_choices"), ("target_scores",)),
     "system": (("system", "system_prompt"),),
-    "tools": (("tools", "functions"),),
+    "tools": (("tools", "functions"), ("function",)),
     "group": (),
 }
 CHATS = ("messages", "conversations", "conversation")  # a list that is typed as text in one of these is a chat
@@ -78,13 +78,13 @@ _ABOUT_A_ROW = re.compile(
     r"""
       (?: .*_ )? (?: u?u?id|qid|idx|index|source|src|category|subject|subfield|topic|type|level|difficulty|task|split
                    | domain|grade|year|url|lang|language|license|dataset|ability|tags?|score|metadata|extra_info
-                   | explanation|writer|reward_model|weight|date|created_at|timestamp )
+                   | writer|reward_model|weight|date|created_at|timestamp )
     | column_\d+ | unnamed:_\d+ | __index_level_\d+__
     """,
     re.VERBOSE,
 )
 
 
-def may_be_asked(folded_name: str) -> bool:
-    """Whether a column could be a part of the question: it is neither about the row nor about its answer."""
-    return folded_name not in _ANSWERS and not _ABOUT_A_ROW.fullmatch(folded_name)
+def may_be_asked(folded_name: str, is_prose: bool) -> bool:
+    """Whether a column could be a part of the question. A `subject` is a label of the row, unless it is an email's."""
+    return folded_name not in {*_ANSWERS, "explanation"} and (is_prose or not _ABOUT_A_ROW.fullmatch(folded_name))

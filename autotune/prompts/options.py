@@ -53,6 +53,8 @@ def options_of(page: Page, columns: Sequence[str]) -> list[list[Option] | str]:
 def _listed(value: Any) -> list[Option] | str:
     if isinstance(value, str) or not value:
         return as_text(value or None).strip() or []
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if item is not None}  # a typed table pads with nulls
     if isinstance(value, dict) and "text" in value:
         pairs = list(zip(value.get("label") or ascii_uppercase, value["text"], strict=False))
     elif isinstance(value, dict) and all(isinstance(score, int | float) for score in value.values()):
@@ -60,7 +62,7 @@ def _listed(value: Any) -> list[Option] | str:
         # Sorted, since the right one is often listed first.
         pairs = list(zip(ascii_uppercase, sorted(value), strict=False)) if is_scored else list(value.items())
     elif isinstance(value, dict):
-        pairs = [(label, text) for label, text in value.items() if text is not None]
+        pairs = list(value.items())
     elif isinstance(value[0], dict):
         pairs = [
             (option.get("label", option.get("key", "")), option.get("text", option.get("value"))) for option in value
@@ -99,7 +101,7 @@ def letter_of(gold: str, options: list[Option], form: AnswerForm) -> str | None:
     elif form == "label":
         names = [option.label.casefold() for option in options]
         if gold.isupper() and len(several := re.findall("[A-Z]", gold)) > 1 and re.fullmatch("[A-Z, ]+", gold):
-            return gold if {one.casefold() for one in several} <= set(names) else None  # "A, C"
+            return ", ".join(sorted(several)) if {one.casefold() for one in several} <= set(names) else None  # "A, C"
         gold = letter(gold) or gold.casefold()
     else:
         first = 0 if form == "index" else 1

@@ -18,6 +18,7 @@ from autotune.types import Messages
 MAX_PROMPT = 1_000_000  # characters
 _SCHEMA = {"prompt": pl.String, "is_chat": pl.Boolean, "reply": pl.String}
 _TYPED_LIST = r"^\s*\["  # a list that was typed as text, as it must be in CSV
+_TYPED_CHAT = r"""^\[\{['"](?:role|content|from)['"]:"""
 
 
 def questions_of(page: Page, layout: Layout, cells: Cells) -> pl.DataFrame:
@@ -26,7 +27,8 @@ def questions_of(page: Page, layout: Layout, cells: Cells) -> pl.DataFrame:
         texts, is_chat = pl.Series(_filled(page, layout, cells), dtype=pl.String), pl.Series([False] * len(page))
     else:
         texts = page.text(layout.prompt)
-        pattern = f"{NESTED}|{_TYPED_LIST}" if fold(layout.prompt or "") in CHATS else NESTED
+        typed = _TYPED_LIST if fold(layout.prompt or "") in CHATS else None if layout.is_format_1 else _TYPED_CHAT
+        pattern = f"{NESTED}|{typed}" if typed else NESTED
         is_chat = page.raw(layout.prompt).str.contains(pattern)
     page.refuse(
         texts.is_null(), f"the prompt in {layout.prompt or 'the template'} is empty. Fill it in, or remove the row."
@@ -95,6 +97,11 @@ def _join(turns: Messages, before: list[str], after: list[str], options: Any) ->
         parts = [part.strip() for part in parts]
         return [part for part in parts if part != said.strip() and not (part.count(" ") >= 2 and part in said)]
 
-    parts = [*new(before), last["content"].strip(), *new(after), written_out(options, said)]
+    parts = [
+        *new(before),
+        last["content"].strip(),
+        *(part.strip() for part in after if part.strip() != said.strip()),
+        written_out(options, said),
+    ]
     if sum(map(bool, parts)) > 1:
         last["content"] = "\n\n".join(filter(None, parts))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,9 @@ import polars as pl
 
 from autotune.config.prompts import Prompts
 from autotune.config.verifier import VerifierConfig
+from autotune.errors import InputError
 from autotune.prompts import names
+from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.cells import Page, nulls, read_cells
 from autotune.prompts.conventions import answer_form, decimal_mark
 from autotune.prompts.formats.reading import Reading
@@ -37,6 +40,7 @@ class Sheet:
     trace: str | None = None  # the column, where the user has named it
     response: str | None = None  # the same, for a file that has responses to be graded
     usual_part: str | None = "train"
+    set_aside: SetAside | None = None  # where bad rows go, if they are not to be refused
     needs_prompt: bool = True
     needs_gold: bool = True  # unless the verifier does without
 
@@ -48,6 +52,7 @@ class Sheet:
             | {fold(name) for name in (*named.values(), self.response, *(keys.columns or ())) if name},
             header=keys.columns,
             usual_part=self.usual_part,
+            set_aside=self.set_aside,
             is_format_1=bool(self.like and self.like.is_format_1),
         )
         self.cells = read_cells(self.path, reading)
@@ -72,18 +77,37 @@ class Sheet:
         elif not layout.is_format_1:
             layout = self._with_conventions(layout)
         self.columns.find("group")
-        is_settled = layout.template or layout.is_format_1  # the user has said what the prompt is
-        return replace(layout, unused=[] if is_settled else self.columns.unused())
+        unused = [] if layout.is_format_1 else self.columns.unused()
+        doubtful = list(filter(self.columns.may_be_asked, unused))
+        if layout.template:  # the user has said what the prompt is, but may have counted on the options being added
+            doubtful = [name for tier in names.USUAL_NAMES["options"] for name in self.columns.among(tier)]
+        return replace(layout, unused=unused, doubtful=doubtful)
+
+    def gold_column(self) -> str | None:
+        """For a file that need not have one."""
+        if "layout" in self.__dict__:
+            return self.layout.answer
+        with suppress(InputError):  # several could be it
+            return with_answer_columns(self.columns, self.question, self.like, False).answer
+        return None
+
+    @property
+    def gold_may_be_input(self) -> bool:
+        """A `target` may be what an answer has to reach, as in Countdown. Only the user's function knows."""
+        return bool(self.verifier.function) and self.layout.answer == "target" and not self.layout.is_format_1
 
     def _has_replies(self) -> bool:
         has_prompt = self.question.prompt
-        return bool(has_prompt) and any(self.questions(page)["reply"].count() for page in self.cells.pages)
+        is_as_before = self.like and self.like.prompt and not self.like.answer and not self.like.trace
+        return bool(is_as_before) or (
+            bool(has_prompt) and any(self.questions(page)["reply"].count() for page in self.cells.pages)
+        )
 
     def _with_conventions(self, layout: Layout) -> Layout:
         keys, kind = self.settings, self.verifier.kind
         form, has_golds = keys.answer_is, layout.answer and self.needs_gold
         if layout.options and has_golds and not form:
-            form, fits_all = answer_form(self.cells, layout)
+            form, fits_all = answer_form(self.cells, layout, self._named_verifier())
             if (
                 len(layout.options) > 1
                 and not (fits_all and form in ("label", "text"))
@@ -109,35 +133,38 @@ class Sheet:
         return [tables.unpack(*row) for rows in pages for row in rows.select("prompt", "is_chat").iter_rows()]
 
     def rows(self, verifier: Verifier | None = None) -> Iterator[tuple[Page, pl.DataFrame]]:
-        """For each page: `prompt`, `is_chat`, `answer`, `extra`, `group`, and the list of each row's `traces`."""
         verifier = verifier or build_verifier(self.verifier, Path.cwd())
-        golds, group = Golds(self.cells, self.layout, verifier, self.needs_gold), self.columns.find("group")
-        for page in self.cells.pages:
-            rows = self.questions(page)
-            answers, traces = golds.of(page, rows["reply"])
-            yield (
-                page,
-                rows.drop("reply").with_columns(
-                    answer=answers,
-                    traces=traces if self.with_traces else pl.lit(None, pl.List(pl.String)),
-                    extra=self._extras(page),
-                    group=page.text(group).str.strip_chars(),
-                ),
-            )
+        return ((page, self.rows_of(page, verifier)) for page in self.cells.pages)
 
-    def distinct_golds(self) -> list[str]:
-        """All of them, or in a large file some of each form from each page."""
-        golds, found = Golds(self.cells, self.layout, None, self.needs_gold), []
+    def rows_of(self, page: Page, verifier: Verifier) -> pl.DataFrame:
+        """`prompt`, `is_chat`, `answer`, `extra`, `group`, and the list of each row's `traces`."""
+        golds, rows = Golds(self.cells, self.layout, verifier, self.needs_gold), self.questions(page)
+        answers, traces = golds.of(page, rows["reply"])
+        return rows.drop("reply").with_columns(
+            answer=answers,
+            traces=traces if self.with_traces else pl.lit(None, pl.List(pl.String)),
+            extra=self._extras(page),
+            group=page.text(self.columns.find("group")).str.strip_chars(),
+        )
+
+    def _named_verifier(self) -> Verifier | None:
+        return build_verifier(self.verifier, Path.cwd()) if self.verifier.kind else None
+
+    def sample_of_golds(self) -> list[str]:
+        """The first of each page, which show what is usual, and distinct ones of each form, which show what is not."""
+        golds, found = Golds(self.cells, self.layout, self._named_verifier(), self.needs_gold), []
         for page in self.cells.pages:
             replies = None if self.layout.answer else self.questions(page)["reply"]
-            own = golds.of(page, replies)[0].drop_nulls().unique(maintain_order=True)
+            own = golds.of(page, replies)[0].drop_nulls()
+            found.append(own.head(_GOLDS_A_PAGE))
+            own = own.filter(~own.is_in(found[-1].implode())).unique(maintain_order=True)
             is_plain = own.str.contains(_PLAIN_NUMBER)
             found += [own.filter(is_plain).head(_GOLDS_A_PAGE), own.filter(~is_plain).head(_GOLDS_A_PAGE)]
-        return pl.concat(found).unique(maintain_order=True).to_list()
+        return pl.concat(found).to_list()
 
     def choose_verifier(self) -> str:
         """The user's kind, or else the one that fits the gold answers."""
-        kind = self.verifier.kind or fitting_kind(self.distinct_golds(), has_options=bool(self.layout.options))
+        kind = self.verifier.kind or fitting_kind(self.sample_of_golds(), has_options=bool(self.layout.options))
         self.verifier = self.verifier.model_copy(update={"kind": kind})
         return kind
 
@@ -148,7 +175,9 @@ class Sheet:
         """The other columns that the verifier reads, as a JSON object for each row."""
         wanted = self.verifier.columns
         if wanted is None:
-            wanted = sorted(set(self.cells.columns) - {self.layout.prompt, self.layout.answer})
+            wanted = sorted(
+                set(self.cells.columns) - {self.layout.prompt, None if self.gold_may_be_input else self.layout.answer}
+            )
         elif missing := [name for name in wanted if name not in self.cells.columns]:
             self.columns.refuse("database", f"has no column {missing[0]!r}, which verifier.database names")
         if not wanted:

@@ -5,14 +5,15 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
 import polars as pl
 
 from autotune.storage import tables
+from autotune.types import Bools
 
 MEMORY_BYTES = 1 << 26  # for each spill, and for each stretch of rows that is put in order
 
@@ -94,6 +95,13 @@ class PromptTable:
 
     index: pl.DataFrame
     texts: Texts
+
+    @property
+    def keys(self) -> pl.DataFrame:
+        return self.index.select("id", "unit")
+
+    def filter(self, mask: Bools) -> Self:
+        return replace(self, index=self.index.filter(mask))
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         return (rows.select(*tables.SCHEMAS["pool"]) for rows in self.texts.restored(self.index))

@@ -1,19 +1,15 @@
 """What a user should be told beside a run's numbers."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 
-import polars as pl
-
-from autotune.errors import RecordError
 from autotune.method import certificate
 from autotune.method.history import History
-from autotune.method.records import Configured, Edition, Queried
+from autotune.method.records import Configured, Edition
 from autotune.prompts.layout import Layout
-from autotune.storage import tables
-from autotune.storage.journal import Step, read_step
-from autotune.storage.run import Run, all_runs
+from autotune.results.replies import last_rejected, with_gold
+from autotune.results.wording import OUTCOMES
+from autotune.storage.run import Run
 
 RENEWED = "This bound covers only the newer rows, which no earlier look had scored, and not the whole file."
 
@@ -53,37 +49,13 @@ def prompt_notes(edition: Edition) -> Iterator[str]:
         )
 
 
-def all_traces(run: Run) -> pl.LazyFrame:
-    """Every reply, with its prompt and phase."""
-    empty = pl.LazyFrame(schema={**tables.SCHEMAS["traces"], **tables.SCHEMAS["provenance"]})
-    parts = [empty.with_columns(prompt=pl.lit(None, pl.String), phase=pl.lit(None, pl.Int64))]
-    for round in run.history.rounds:
-        if round.queried.n_asked:
-            step = run.by_round[round.plan.round, Queried]
-            joined = run.traces(step).join(step.scan("asked").select("key", "prompt"), on="key", maintain_order="left")
-            parts.append(joined.with_columns(phase=pl.lit(round.plan.phase, pl.Int64)))
-    return pl.concat(parts)
-
-
-def other_runs(run: Run, look: Step) -> list[str]:
-    """Runs in this home that have looked at some of the same prompts. Picking the best of them weakens its bound."""
-    units, names = look.table("look", "unit")["unit"].implode(), []
-    for path in all_runs():
-        with suppress(RecordError):  # another run's damage is for its own audit
-            looks = () if path.resolve() == run.path else map(read_step, sorted(path.glob("steps/*-look")))
-            if any(other.table("look", "unit")["unit"].is_in(units).any() for other in looks):
-                names.append(path.name)
-    return names
-
-
 def _source(run: Run) -> Iterator[str]:
     history, role = run.history, run.config.source.role
-    if history.stop and history.stop.reason == "source_failing":
-        yield from _why_replies_fail(run)
-    elif history.total("n_uncovered") and (n_uncovered := len(run.trace_set.uncovered)):
-        yield (
-            f"{n_uncovered:,} prompts got no verified trace from the {role}, and are not tried again. Their gold "
-            "answers may be wrong: `autotune export RUN --uncovered FILE` lists them."
+    is_failing = history.stop and history.stop.reason == "source_failing"
+    if is_failing or history.total("n_uncovered"):
+        trace_set = run.trace_set
+        yield from _rejected(
+            run, trace_set.tries.keys() - trace_set.bought.keys() if is_failing else trace_set.uncovered
         )
     if n_hidden := int(history.total("n_hidden")):
         yield f"The server billed for reasoning that it did not send, in {n_hidden:,} replies."
@@ -100,16 +72,26 @@ def _source(run: Run) -> Iterator[str]:
         yield f"No prices are set ({role}.usd_per_mtok), so dollars are shown as 0."
 
 
-def _why_replies_fail(run: Run) -> Iterator[str]:
-    rejected, role = all_traces(run).filter(pl.col("outcome") != "kept").collect(), run.config.source.role
-    counts = rejected.group_by("outcome").agg(pl.col("n_replies").sum()).sort("n_replies", "outcome", descending=True)
-    yield f"The {role}'s replies nearly all fail: {', '.join(f'{n:,} {o}' for o, n in counts.iter_rows())}."
-    for row in rejected.unique("key", keep="last", maintain_order=True).tail(3).iter_rows(named=True):
-        yield f"Example ({row['outcome']}): {row['prompt'][:160]!r} got {row['cause'] or row['text'][-200:]!r}."
-    if counts["outcome"][0] == "rejected":
-        yield "The server turned most away. If that was for their length, lower max_tokens and run again."
-    if counts["outcome"][0] == "cut_off":
-        yield "Most were cut off. Raise max_tokens and run again: only those are bought again."
+def _rejected(run: Run, keys: Collection[int]) -> Iterator[str]:
+    if (replies := last_rejected(run, keys)).is_empty():
+        return
+    role, counts = run.config.source.role, replies["outcome"].value_counts().sort("count", "outcome", descending=True)
+    causes = ", ".join(f"{n:,} {OUTCOMES[outcome]}" for outcome, n in counts.iter_rows())
+    advice = {
+        "wrong": "Either the reply or the gold answer is mistaken.",
+        "cut_off": f"With a higher {role}.max_tokens, only those are bought again."
+        if run.config.source.may_cost_money
+        else None,
+    }.get(counts["outcome"][0])
+    listed = "`autotune export RUN --uncovered FILE` lists those that were given up on."
+    yield " ".join(filter(None, [f"{len(replies):,} prompts got no trace from the {role}: {causes}.", advice, listed]))
+    for row in with_gold(run, replies.filter(outcome=counts["outcome"][0]).tail(3)):
+        said = (
+            f"it answered {row['answer']!r:.80}"
+            if row["answer"]
+            else f"it ended {row['cause'] or row['text'][-120:]!r}"
+        )
+        yield f"  {row['prompt']!r:.100}: gold is {row['gold']!r:.80}, and {said}."
 
 
 def _student(run: Run) -> Iterator[str]:
@@ -120,7 +102,7 @@ def _student(run: Run) -> Iterator[str]:
     yield from {f"In training, {trained.note}." for trained in trainings if trained.note}
     if (best := certificate.served(history)) and best.scored.n_cut_off:
         scored = best.scored
-        if scored.n_cut_off / scored.n_eval >= 0.25 * scored.n_wrong / best.look.n_holdout > 0:
+        if scored.n_cut_off / scored.n_eval >= 0.25 * scored.n_wrong / best.look.n_holdout > 0 and trainings:
             yield (
                 f"{scored.n_cut_off:,} of the student's {scored.n_eval:,} replies at the last look were cut off, and "
                 "count as wrong. The limit is a cause of the error: raise student.max_new_tokens, under a new name."

@@ -2,18 +2,22 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
-from autotune.errors import RecordError
 from autotune.homes import home_of_run
 from autotune.method import certificate
+from autotune.method.forecast import Forecast, forecast
 from autotune.method.history import History
 from autotune.method.records import Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
-from autotune.results.notes import notes, other_runs
+from autotune.results.ending import Limit, ending_of
+from autotune.results.notes import notes
+from autotune.results.overlaps import overlapping_runs
 from autotune.results.summary import summary
 from autotune.results.wording import printable
 from autotune.storage.accounts import account_of
-from autotune.storage.run import Run, all_runs
+from autotune.storage.firings import Firing, last_firing, timestamp
+from autotune.storage.run import Run, all_runs, is_held
 from autotune.storage.spending import unrecorded_charges
 
 COUNTS = ("n_cot", "n_paid", "n_reference", "n_student", "n_eval", "n_verifier", "n_cut_off", "n_uncovered")
@@ -51,6 +55,15 @@ class Result:
     usd_account: float
     seconds: float
     phases: list[dict[str, Any]]
+    started_at: str
+    updated_at: str
+    is_running: bool = False
+    last_firing: Firing | None = None
+    limit: Limit | None = None
+    cause: str | None = None
+    next_step: str | None = None
+    forecast: Forecast | None = None
+    starting_error: float | None = None
     n_prompts: int = 0
     prompts_digest: str | None = None
     n_owned: int = 0
@@ -75,15 +88,6 @@ class Result:
         return printable(summary(self))
 
 
-@dataclass
-class Damaged:
-    name: str
-    path: str
-    damage: str
-    stop_reason: None = None
-    certified: bool = False
-
-
 def phases_of(history: History) -> list[dict[str, Any]]:
     """One object a phase. Looks count toward them, so that the phases add up to the totals."""
     phases: list[dict[str, Any]] = []
@@ -104,7 +108,7 @@ def phases_of(history: History) -> list[dict[str, Any]]:
     return phases
 
 
-def result_of(run: Run) -> Result:
+def from_record(run: Run) -> Result:
     history, config, phases = run.history, run.config, phases_of(run.history)
     if (charges := unrecorded_charges(run)) and phases:
         phases[-1] |= {
@@ -130,7 +134,9 @@ def result_of(run: Run) -> Result:
         n_solved=int(history.total("n_solved")),
         n_unconfirmed=int(history.total("n_unconfirmed")) + len(unconfirmed),
         usd_unconfirmed=history.total("usd_unconfirmed") + math.fsum(unconfirmed),
-        usd_account=totals["usd"] + _spent_by_others(run),
+        usd_account=totals["usd"],
+        started_at=timestamp(run.journal.steps[0].finished_at),
+        updated_at=timestamp(run.journal.steps[-1].finished_at),
         seconds=sum(step.seconds for step in run.journal.steps),
         phases=phases,
         **totals,
@@ -145,25 +151,31 @@ def result_of(run: Run) -> Result:
         result.n_holdout, result.n_wrong, result.look_delta = look.n_holdout, scored.n_wrong, look.look_delta
         result.share_accurate = scored.share_accurate
         result.pass_at_k = {str(2**i): share for i, share in enumerate(scored.pass_at_k)}
-        result.other_runs = other_runs(run, run.by_look[look.number, Look])
         result.model, result.population = list(look.members), certificate.population(config, look)
         result.prompts_changed = look.edition != history.edition.number
+    if history.rounds:
+        result.starting_error = (
+            history.rounds[0].measured.model_error if not history.rounds[0].trained.n_examples else None
+        )
+        result.forecast = forecast(history) if run.components.curriculum.can_tighten and not result.certified else None
+    if ending := ending_of(run, result.forecast):
+        result.limit, result.cause, result.next_step = ending
     result.notes = notes(run) if run.editions else []
     return result
 
 
-def _spent_by_others(run: Run) -> float:
-    """Under the same budget."""
-    charges = list(account_of(run.config.account, home_of_run(run.path)).charges.values())
-    return math.fsum(charge.usd for charge in charges if charge.payer != run.history.configured.run_id)
+def result_of(run: Run) -> Result:
+    in_home = [path for path in all_runs() if path.resolve() != run.path.resolve()]
+    others = overlapping_runs([*in_home, run.path]).get(run.path.name, []) if run.history.certificates else []
+    return with_surroundings(from_record(run), run.config.account, run.history.configured.run_id, run.path, others)
 
 
-def home_status() -> list[Result | Damaged]:
-    """Every run of the home. One that cannot be read is named, and does not hide the others."""
-    found: list[Result | Damaged] = []
-    for path in all_runs():
-        try:
-            found.append(result_of(Run.open(path)))
-        except RecordError as error:
-            found.append(Damaged(path.name, str(path), str(error)))
-    return found
+def with_surroundings(result: Result, account: str, run_id: str, path: Path, other_runs: list[str]) -> Result:
+    """Add what can change while the run's record does not."""
+    home = home_of_run(path)
+    charges = list(account_of(account, home).charges.values())
+    result.usd_account = result.usd + math.fsum(charge.usd for charge in charges if charge.payer != run_id)
+    result.path, result.other_runs = str(path), other_runs
+    result.is_running = not result.stop_reason and is_held(path / "lock")
+    result.last_firing = last_firing(home, result.name)
+    return result

@@ -2,36 +2,69 @@
 
 from typing import TYPE_CHECKING
 
-from autotune.results.wording import at_most, dollars, duration, percent, table
+from autotune.results.wording import at_most, date, dollars, duration, percent, sides, table
 
 if TYPE_CHECKING:
+    from autotune.method.forecast import Forecast
     from autotune.results.result import Result
-
-_WHY = {
-    "certified": "An earlier version certified it on the newer rows alone.",
-    "certificate_too_small": "So few held-out prompts can certify no less: add prompts, or raise epsilon.",
-    "phases_done": "It ran all its phases.",
-    "budget": "Its budget is spent: raise it and run again to go on.",
-    "pool_exhausted": "The pool has no more prompts worth buying: add some and run again.",
-    "plateau": "More traces have stopped helping: try a larger student, and check the gold answers.",
-    "weak_learner_failed": "The weak learner's error stayed above err★: raise weak_size, or try a larger student.",
-    "source_failing": "Nearly all of the source's replies fail the verifier.",
-}
+    from autotune.storage.run import Run
 
 
 def verdict(result: "Result") -> str:
     target = percent(result.epsilon)
+    if result.is_running:
+        return f"At work, toward a certified {target}."
     if result.stop_reason is None:
-        return f"Unfinished. If no process is working on it, `autotune resume` goes on toward {target}."
+        return f"Unfinished, and no process is at work on it. `autotune resume` goes on toward {target}."
     seen = f"It failed {result.n_wrong:,} of {result.n_holdout:,} held-out prompts ({percent(result.error)})."
     bound = f"with {percent(1 - result.delta)} confidence its error is at most {at_most(result.error_bound)}"
     if result.certified:
         return f"Certified: {bound}, within the target of {target}. {seen}"
-    return f"Not certified at the target of {target}: {bound}. {seen} {_WHY[result.stop_reason]}"
+    return f"Not certified at the target of {target}: {bound}. {seen}"
+
+
+def failed_firing(result: "Result") -> str | None:
+    firing = result.last_firing
+    if not firing or firing.state != "failed":
+        return None
+    return f"The schedule's last firing, of {date(firing.started_at)}, FAILED. {firing.failure}"
+
+
+def outlook(result: "Result") -> list[tuple[str, str]]:
+    """For a run that is not certified: why, what to do, and what that would take."""
+    rows = [("the limit", f"{result.limit}: {result.cause}"), ("next", str(result.next_step))] if result.limit else []
+    if result.forecast and result.limit in (None, "budget", "student"):
+        rows.append(("forecast", expectation(result.forecast, "rollouts" if result.n_reference else "traces")))
+    return rows
+
+
+def expectation(forecast: "Forecast", unit: str) -> str:
+    if not forecast.is_in_reach:
+        return "the target looks out of reach for this student on these prompts"
+    if forecast.traces_most is None:
+        cost = f" ({dollars(forecast.usd_least)})" if forecast.usd_least else ""
+        return f"at least {forecast.traces_least:,} more {unit}{cost}, and it may be out of reach"
+    cost = f" ({dollars(forecast.usd_least)} to {dollars(forecast.usd_most or 0)})" if forecast.usd_least else ""
+    return f"{forecast.traces_least:,} to {forecast.traces_most:,} more {unit}{cost}"
+
+
+def setting(run: "Run") -> list[tuple[str, str]]:
+    """What the run is of."""
+    config, student = run.config, run.config.student.model_dump()
+    data = (
+        config.prompts.path.name if config.prompts else f"the built-in {config.problem and config.problem.name} problem"
+    )
+    return [
+        ("student", student.get("model") or student.get("class") or student["kind"]),
+        (config.source.role, config.source.label),
+        ("data", f"{data}: {sides(run.history.edition)}" if run.editions else data),
+        ("verifier", config.verifier.function or config.verifier.kind or "exact"),
+    ]
 
 
 def costs(result: "Result") -> list[tuple[str, str]]:
     rows = [
+        ("before training", f"{percent(result.starting_error)} error", result.starting_error is not None),
         ("teacher traces", f"{result.n_cot:,}", not result.n_reference),
         ("the student's own", f"{result.n_solved:,}, from trying failures again", result.n_solved),
         ("traces you owned", f"{result.n_owned:,}", result.n_owned),
@@ -42,10 +75,19 @@ def costs(result: "Result") -> list[tuple[str, str]]:
         ),
         ("money", money(result), result.n_paid or result.usd_standalone or result.usd_account),
         ("student rollouts", f"{result.n_student:,} to screen, {result.n_eval:,} to evaluate", True),
-        ("Acc_x ≥ 3/5", f"on {percent(result.share_accurate)} of prompts", result.pass_at_k),
+        (
+            "usually right",
+            f"in three samples of five, on {percent(result.share_accurate)} of prompts",
+            result.pass_at_k,
+        ),
         ("pass@k", ", ".join(f"{k}: {percent(share)}" for k, share in result.pass_at_k.items()), result.pass_at_k),
         ("the bound is for", str(result.population), result.population),
-        ("phases", f"{len(result.phases)}, in {duration(result.seconds)}", True),
+        (
+            "time",
+            f"{duration(result.seconds)} of work, from {date(result.started_at)} to {date(result.updated_at)}",
+            True,
+        ),
+        ("last firing", f"{firing.state}, {date(firing.started_at)}" if (firing := result.last_firing) else "", firing),
     ]
     return [(name, text) for name, text, applies in rows if applies]
 
@@ -63,14 +105,21 @@ def money(result: "Result") -> str:
 
 
 def remarks(result: "Result") -> list[str]:
-    if not result.other_runs:
-        return result.notes
-    warning = "These runs looked at the same prompts, and picking the best of them weakens the bound"
-    return [*result.notes, f"{warning}: {', '.join(result.other_runs)}."]
+    found, firing = [*result.notes], result.last_firing
+    if firing and firing.n_set_aside:
+        found += [
+            f"The schedule has set {firing.n_set_aside:,} bad rows aside:",
+            *(f"  {row}" for row in firing.set_aside[:3]),
+        ]
+    if others := result.other_runs:
+        warning = "These runs looked at the same prompts, and picking the best of them weakens the bound"
+        found.append(f"{warning}: {', '.join(others[:10])}{f' and {len(others) - 10:,} more' if others[10:] else ''}.")
+    return found
 
 
 def summary(result: "Result") -> str:
-    details = table(
-        ("  method", result.method), [(f"  {name}", text) for name, text in [*costs(result), ("folder", result.path)]]
-    )
-    return "\n".join([f"{result.name}: {verdict(result)}", details, *remarks(result)])
+    rows = [*outlook(result), ("method", result.method), *costs(result), ("folder", result.path)]
+    first, *others = [(f"  {name}", text) for name, text in rows]
+    failure = failed_firing(result)
+    headline = f"{failure}\nAs the run stood before: {verdict(result)}" if failure else verdict(result)
+    return "\n".join([f"{result.name}: {headline}", table(first, others), *remarks(result)])

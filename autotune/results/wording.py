@@ -2,8 +2,23 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from decimal import ROUND_CEILING, Context
 from typing import Any
+
+OUTCOMES = {  # of a teacher's reply
+    "kept": "kept",
+    "wrong": "with another answer than gold",
+    "no_answer": "with no answer",
+    "cut_off": "cut off",
+    "refused": "refused by the model",
+    "rejected": "turned away by the server",
+    "hidden": "with their reasoning withheld",
+    "improbable": "right but too improbable",
+    "deferred": "left for later",
+    "failed": "that the server failed on",  # in format 1
+    "error": "that the verifier failed on",
+}
 
 
 def printable(text: str) -> str:
@@ -43,3 +58,14 @@ def duration(seconds: float) -> str:
         if seconds < 7200
         else f"{seconds / 3600:,.1f} h"
     )
+
+
+def date(timestamp: str | None) -> str:
+    """On this machine's clock."""
+    return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M %Z") if timestamp else "-"
+
+
+def sides(sizes: Any) -> str:
+    """Of an edition or an estimate."""
+    held_out = f"{sizes.n_validation:,} for validation, {sizes.n_certificate:,} for the certificate"
+    return f"{sizes.n_pool:,} in the pool, {held_out}"

@@ -17,6 +17,7 @@ from autotune.files import digest
 from autotune.method import certificate
 from autotune.method.changes import changed_keys
 from autotune.method.records import Configured
+from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.edition import NewEdition, open_sheet, read_edition
 from autotune.prompts.sheet import Sheet
 from autotune.storage.run import Run
@@ -42,6 +43,7 @@ def prepare(
     read_prompts: bool = True,
     meanwhile: Callable[[], object] = lambda: None,
     usd_share: float | None = None,
+    set_aside: SetAside | None = None,
 ) -> Prepared:
     """Adds no step and spends nothing. `meanwhile` is called once work is due, before the student is loaded."""
     history = run.history
@@ -51,7 +53,7 @@ def prepare(
         config = config.with_verifier(history.config.verifier.kind)
     sheet = None
     if config.prompts and (read_prompts or not last):
-        sheet = open_sheet(config, history.first_config if old else config, last)
+        sheet = open_sheet(config, history.first_config if old else config, last, set_aside)
         config = config.with_verifier(sheet.choose_verifier())
     identities = (
         pinned_identities(config, history.config, json.loads(old.identities))

@@ -1,7 +1,8 @@
 """The user's own class as a student. docs/extending.md lists the methods that it needs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,19 +15,31 @@ from autotune.errors import AutoTuneError, InputError
 from autotune.types import Floats, Input, Rollouts, Seeds, TrainingResult, TrainingRun
 
 
+@contextmanager
+def _no_exit() -> Iterator[None]:
+    """It would end the command with no result, and perhaps with the status of a success."""
+    try:
+        yield
+    except SystemExit as error:
+        raise AutoTuneError(f"The student's code called sys.exit({error.code!r}). Mend it, and run again.") from error
+
+
 @dataclass(frozen=True)
 class PythonModel:
     get_instance: Callable[[], Any]  # called at each use: only a few models stay in memory
 
+    @_no_exit()
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         return _rollouts(self.get_instance().generate(list(inputs)), len(inputs))
 
+    @_no_exit()
     def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
         repeated = [prompt for prompt in inputs for _ in range(seeds.shape[1])]
         if not hasattr(self.get_instance(), "sample"):  # it is deterministic: each text has probability 1
             return self.greedy(repeated)._replace(log_probs=np.zeros(seeds.size))
         return _rollouts(self.get_instance().sample(repeated, seeds.ravel().tolist()), seeds.size)
 
+    @_no_exit()
     def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
         return np.array(self.get_instance().log_probs(list(inputs), list(traces)))
 
@@ -54,6 +67,7 @@ class PythonStudent:
     def load(self, folder: Path | None) -> PythonModel:
         return PythonModel(partial(self._cached_instance, folder))
 
+    @_no_exit()
     def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:
         instance = self._new_instance(training_run.start)
         instance.train(list(training_run.examples), training_run.seed % 2**32)

@@ -8,7 +8,7 @@ from autotune.config.registry import VERIFIERS
 from autotune.config.verifier import VerifierConfig
 from autotune.protocols import Verifier
 from autotune.verifiers.json_answers import canonical
-from autotune.verifiers.simple import letter, quantity
+from autotune.verifiers.simple import letter, letters, quantity
 
 
 def build_verifier(settings: VerifierConfig, folder: Path) -> Verifier:
@@ -17,7 +17,8 @@ def build_verifier(settings: VerifierConfig, folder: Path) -> Verifier:
 
 def fitting_kind(golds: Sequence[str], has_options: bool = False) -> str:
     """The verifier that suits these gold answers."""
-    if all((letter(gold) or "~") <= ("z" if has_options else "j") for gold in golds):
+    n_lettered = sum(bool(letters(gold)) if has_options else (letter(gold) or "z") <= "j" for gold in golds)
+    if n_lettered >= 0.98 * len(golds):  # the few others are refused by name later
         return "choice"
     if all(gold.startswith(("{", "[")) for gold in golds):  # a few that are broken are refused by name later
         values = [value for value in map(canonical, golds) if value]

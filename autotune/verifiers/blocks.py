@@ -11,14 +11,14 @@ _OPENING = re.compile(
     r"""
       (?P<fence> `{3,}+ ) (?: (?P<language> [\w+\#-]*+ ) [ \t]*+ \n
                             | (?P<inline> json|sql|python ) \b )?       # ```json {"a": 1}```
-    | < (?P<tag> answer|tool_call ) >
+    | < (?P<tag> answer|tool_call|sql ) >
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 
 
 class Block(NamedTuple):
-    kind: str  # "fence", "answer" or "tool_call"
+    kind: str  # "fence", or the name of a tag
     language: str  # of a fence
     text: str
     start: int  # in the reply, with its delimiters

@@ -9,10 +9,13 @@ from autotune.types import Prompt, Verdict
 from autotune.verifiers.blocks import blocks_of, fenced
 from autotune.verifiers.extract import extract, stated
 from autotune.verifiers.json_answers import canonical, json_answer
+from autotune.verifiers.quantities import quantity
 from autotune.verifiers.simple import Exact
 from autotune.verifiers.thinking import without_thinking
-from autotune.verifiers.whole_answers import whole_answer
+from autotune.verifiers.whole_answers import DEFINITION, whole_answer
 from autotune.verifiers.worker import Worker
+
+_CODE_OPENINGS = ("def ", "class ", "import ", "from ")
 
 
 class FunctionVerifier(Exact):
@@ -49,6 +52,10 @@ class FunctionVerifier(Exact):
             is_last = text.rstrip("`*.\n ").endswith(value) and not any(block.kind == "fence" for block in blocks)
             if is_last or any(block.kind == "tool_call" for block in blocks):
                 return value
+        if not blocks and text.startswith(_CODE_OPENINGS) and DEFINITION.search(text) and "\nAnswer:" not in text:
+            return text
+        if blocks and (short := stated(text[blocks[-1].end :])) and quantity(short):  # code was only the reasoning
+            return short
         whole = whole_answer(text)
         is_delimited = any(whole == block.text and block.kind == "fence" for block in blocks)
         if whole and "\\boxed" not in text.rpartition(whole)[2] + whole and (is_delimited or "\n" in whole.strip()):

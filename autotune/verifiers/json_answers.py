@@ -11,13 +11,16 @@ from autotune.types import Verdict
 from autotune.verifiers.blocks import blocks_of, fenced
 from autotune.verifiers.simple import Exact
 from autotune.verifiers.thinking import without_thinking
+from autotune.verifiers.tool_calls import named_calls
 from autotune.verifiers.whole_answers import whole_answer
 
 _MAX_TRIES = 200  # brackets at which a value is looked for: a model that loops can write thousands
+_MASKS = 0xF0000  # private-use characters, one for each value, so that a masked one can be found again
 _BRACKET = re.compile(r"[{\[]")
 _EXACTLY = Context(prec=10_000)
 # What may lead a value that is given as the answer: the start of a line, a colon, "is", or a model's marker of a call.
 _LEAD = re.compile(r"(?:^|[\n:：]|\bis|\[TOOL_CALLS\]|<\|python_tag\|>|####)[\s*_`]*\Z")
+_LINE_END = re.compile(r"[ \t.*_`]*$", re.MULTILINE)
 _HEDGE = re.compile(r"[\s*_`,]*(?:or|and)\b[\s*_`]*[{\[]|\s*[,}\]]\s*[\"{\[}\]]")
 
 
@@ -51,19 +54,34 @@ def json_answer(reply: str) -> str | None:
         return text
     values = list(_given_values(text))
     masked = text
-    for start, end in values:  # a fence or a label inside one of its strings is only text
-        masked = masked[:start] + "0" * (end - start) + masked[end:]
+    for i, (start, end) in enumerate(values):  # a fence or a label inside one of its strings is only text
+        masked = masked[:start] + chr(_MASKS + i) * (end - start) + masked[end:]
     blocks = list(blocks_of(masked))
-    if calls := [_inside(text[block.start : block.end]) for block in blocks if block.kind == "tool_call"]:
-        return calls[0] if len(calls) == 1 else f"[{', '.join(calls)}]"
+    tagged = [_inside(text[block.start : block.end]) for block in blocks if block.kind == "tool_call"]
+    if calls := (named_calls(text) if named_calls(masked) else tagged):
+        return _together(calls)
     marked = whole_answer(masked, ("json", "jsonc", "json5", "tool_call"))
-    if marked is None:
-        return text[slice(*values[-1])] if values else text if text.startswith(("{", "[")) else None
-    start = masked.rfind(marked)
+    start = -1 if marked is None else masked.rfind(marked)
+    ends_reply = values and values[-1][1] == len(text) and text[-1] == "}"
+    if marked is None or (ends_reply and values[-1][0] >= start + len(marked)):
+        on_own_lines = [span for span in values if _LINE_END.match(text, span[1])]  # and not "[1] Wikipedia"
+        return _last_run(text, on_own_lines) if on_own_lines else text if text.startswith(("{", "[")) else None
     inner = [(first, last) for first, last in values if start <= first < start + len(marked)]
-    if inner and not masked[start : inner[0][0]].strip(" *_`") and len(inner) == 1:
-        return text[slice(*inner[0])]  # without the words or the markup after it
+    if inner and not masked[start : inner[0][0]].strip(" *_`"):
+        return _last_run(text, inner, whole=True)  # without the words or the markup after it
     return text[start : start + len(marked)]
+
+
+def _last_run(text: str, spans: list[tuple[int, int]], whole: bool = False) -> str:
+    """Values that follow one another, as parallel calls do, are one list."""
+    first = 0 if whole else len(spans) - 1
+    while first and not text[spans[first - 1][1] : spans[first][0]].strip():
+        first -= 1
+    return _together([text[start:end] for start, end in spans[first:]])
+
+
+def _together(values: list[str]) -> str:
+    return values[0] if len(values) == 1 else f"[{', '.join(values)}]"
 
 
 def _inside(call: str) -> str:
@@ -131,9 +149,18 @@ def _as_calls(value: Any) -> Any:
 def _call(value: Any) -> dict[str, Any] | None:
     if isinstance(value, dict) and "function" in value and value.keys() <= {"id", "type", "function"}:
         value = value["function"]
-    if not isinstance(value, dict) or value.keys() not in ({"name", "arguments"}, {"name", "parameters"}):
+    if not isinstance(value, dict) or value.keys() - _wrapping(value) not in (
+        {"name", "arguments"},
+        {"name", "parameters"},
+    ):
         return None
     arguments = value.get("arguments", value.get("parameters"))
     if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
         arguments = _DECODER.decode(arguments)
+    if isinstance(arguments, dict):  # a typed table gives each call the arguments of all, as nulls
+        arguments = {name: argument for name, argument in arguments.items() if argument is not None}
     return {"name": value["name"], "arguments": arguments}
+
+
+def _wrapping(call: dict[str, Any]) -> set[str]:
+    return {"id", "type"} if call.get("type", "function") == "function" else set()

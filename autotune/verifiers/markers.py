@@ -226,7 +226,9 @@ def _read_line(text: str, marker: Marker) -> str | None:
     if following["line"].startswith(FENCE) and marker.lastgroup != "hashes":
         block = next(blocks_of(text[following.start("line") :]))
         return block.text if block.text.strip() else None
-    line = _without_unopened(following["line"].partition("</answer>")[0].strip())
+    line, before = following["line"].partition("</answer>")[0].strip(), _text_before(text, marker)
+    if "\\" in before or "$$" in before:
+        line = _without_unopened(line)
     rest = text[following.end() :].lstrip()
     if marker.lastgroup == "hashes":
         if VALUE.match(text, following.start("line")):

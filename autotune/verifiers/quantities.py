@@ -24,6 +24,7 @@ _LATEX_TO_TEXT = (
     (re.compile(r"\^\{?\\circ\}?"), "°"),  # 90^\circ
     (re.compile(r"\\[dt]?frac(\d)(\d)"), r" \1/\2"),  # \frac12
     (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}"), r" \1/\2"),  # \frac{1}{2}
+    (re.compile(r"(?<=\d) \(([a-z ]+)\)$"), r" \1"),  # 9 (apples), which is no LaTeX
 )
 _DECORATION = re.compile(
     r"""

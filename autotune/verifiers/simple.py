@@ -64,10 +64,10 @@ class Text(Exact):
     sound_gold = None
 
     def find(self, reply: str) -> str | None:
-        return whole_answer(reply) or without_thinking(reply).strip() or None
+        return self.stated(reply) or without_thinking(reply).strip() or None
 
     def stated(self, reply: str) -> str | None:
-        return whole_answer(reply)
+        return whole_answer(reply, languages=()) or whole_answer(reply)  # a program is more often the reasoning
 
     def statement(self, answer: str) -> str:
         return fenced(answer)
@@ -102,14 +102,15 @@ class Choice(Exact):
     sound_gold = "^[a-zA-Z]$"
 
     def judge(self, gold: str, answer: str) -> Verdict:
-        if letter(gold) is None:
+        if (expected := letters(gold)) is None:
             return "error"
-        return "correct" if letter(gold) == letter(answer) else "wrong"
+        return "correct" if letters(answer) == expected else "wrong"
 
     def normalise(self, answer: str) -> str:
-        return letter(answer) or plain(answer)
+        return letters(answer) or plain(answer)
 
 
+_SEVERAL = re.compile(r"(?:\(?[A-Z]\)?[, ]*+){2,}")
 _CAPITAL_FIRST = re.compile(r"[*(]*[A-Z][).:]")
 _PART = re.compile(r"(?<!or )(?<![\w(])\(?[a-z]\)")
 
@@ -134,6 +135,13 @@ _ANOTHER_CHOICE = re.compile(  # in the text after the first letter
     """,
     re.VERBOSE,
 )
+
+
+def letters(answer: str) -> str | None:
+    """The one option that an answer names, or the several in `AC` or `(A), (C)`, in order."""
+    if _SEVERAL.fullmatch(text := tidy(answer).replace(" and ", " ")):
+        return "".join(sorted(set(re.findall("[a-z]", text.lower()))))
+    return letter(answer)
 
 
 def letter(answer: str) -> str | None:

@@ -18,7 +18,9 @@ from autotune.verifiers.thinking import without_thinking
 from autotune.verifiers.whole_answers import whole_answer
 from autotune.verifiers.worker import Worker
 
-QUERY = re.compile(r"^[ \t(]*(?:select\s|with\s+(?:recursive\s+)?\w+\s*(?:\(|as\b))", re.IGNORECASE | re.MULTILINE)
+QUERY = re.compile(
+    r"(?:^|(?<=:))[ \t(]*(?:select\s|with\s+(?:recursive\s+)?\w+\s*(?:\(|as\b))", re.IGNORECASE | re.MULTILINE
+)
 _STATEMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|[^;])*+;(?=\s*\Z|\s+[A-Z][a-z]+ [a-z])""")  # then nothing, or a sentence
 _MAX_SCHEMA = 20_000  # characters that are told to the teacher
 
@@ -55,7 +57,7 @@ class Sql(Exact):
         return self.worker.fault
 
     def find(self, reply: str) -> str | None:
-        query = whole_answer(reply, ("sql", "sqlite", "sqlite3", "mysql", "postgresql"))
+        query = whole_answer(reply, ("sql", "sqlite", "sqlite3", "mysql", "postgres", "postgresql", "pgsql", "tsql"))
         if query is None:
             text = without_thinking(reply)
             query = whole_answer(f"Answer: {text[start.start() :]}") if (start := QUERY.search(text)) else None

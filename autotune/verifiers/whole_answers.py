@@ -9,16 +9,18 @@ from autotune.verifiers.thinking import without_thinking
 LABEL = re.compile(
     r"""
     (?: \b answer (?: [*_]{0,3} [ ]? [:：] | \ is \b :? )    # "**Answer**:", "the answer is"
-      | ^ \#\#\#\# (?![\# ]*answer) )
+      | ^ \#\#\#\# (?= \ [^\n]* \s* \Z ) (?!\ answer) )          # on the last line: any other is a heading
     (?: [*_]{1,3} (?=\s) )?                                  # the end of "**Answer:**"
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+DEFINITION = re.compile(r"^(?:async )?(?:def|class|function|func|fn) \w", re.MULTILINE)
+_SHELLS = ("bash", "sh", "shell", "console", "output")
 # A line of prose, which ends an answer that has no end of its own: "Hope this helps!", "Explanation: ..."
 _PROSE = re.compile(
     r"""
     \n [*_]* (?: (?:Explanation|Reason(?:ing)?|Note|Confidence) [*_]* :
-               | [A-Z][a-z']* ,? \ [a-z]+ \ [^\n]* [.!?:] [*_]* [ \t]* $ )
+               | [A-Z][a-z']* ,? \ (?:[a-z]+|`[^`\n]+`) \ [^\n]* [.!?:] [*_]* [ \t]* $ )
     """,
     re.MULTILINE | re.VERBOSE,
 )
@@ -52,4 +54,6 @@ def _answer_block(blocks: list[Block], languages: Collection[str] | None) -> Blo
     plain = [block for block in blocks if block.language in PLAIN_LANGUAGES]
     code = [block for block in blocks if block.language not in PLAIN_LANGUAGES]
     code = [block for block in code if languages is None or block.language in languages]
+    code = [block for block in code if block.language not in _SHELLS] or code  # which often shows how to run it
+    code = [block for block in code if DEFINITION.search(block.text)] or code  # and the rest how to call it
     return next(reversed(tagged or code or plain), None)

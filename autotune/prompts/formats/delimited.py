@@ -54,7 +54,7 @@ def read_delimited(delimiters: str, file: Path, reading: Reading) -> Iterator[pl
     records = _numbered_records(file, reader, lines_above)
     if header.delimiter == "\t":
         records = _without_swallowed_rows(file, records, len(reading.header or header.cells))
-    return frames(file, table_rows(file, records, header.cells, lines_above + 1, reading))
+    return frames(file, table_rows(file, records, header.cells, lines_above + 1, reading), reading.bad_row)
 
 
 def header_score(cells: list[str], number: int, reading: Reading) -> tuple[int, bool, int]:
@@ -104,11 +104,9 @@ def table_rows(file: Path, records: NumberedRows, likeliest: list[str], first: i
     width = len(names)
     for number, cells in records:
         if len(cells) > width and "".join(cells[width:]).strip():
-            raise InputError(
-                f"{file}, row {number}: it has more cells than the header's {width}. "
-                "Put text that contains the separator in double quotes."
-            )
-        if cells != header:  # files that were joined end to end repeat it
+            advice = "Put text that contains the separator in double quotes."
+            reading.bad_row(file, number, f"it has more cells than the header's {width}. {advice}")
+        elif cells != header:  # files that were joined end to end repeat it
             yield number, dict(zip(names, cells, strict=False))
 
 

@@ -31,7 +31,7 @@ def read_excel(file: Path, reading: Reading) -> Iterator[pl.DataFrame]:
                 name = reading.choose_part(file, filled if reading.part else tables or filled)
                 number, header = max(tops[name], key=lambda record: header_score(record[1], record[0], reading))
                 rows = table_rows(file, _records(book[name]), header, number, reading)
-                yield from frames(file, ((number, _typed(row)) for number, row in rows))
+                yield from frames(file, ((number, _typed(row)) for number, row in rows), reading.bad_row)
         except (BadZipFile, KeyError, SyntaxError) as error:
             raise InputError(f"Cannot read {file} as a workbook ({error}). Save it again, with no password.") from None
 

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from autotune.errors import InputError
+from autotune.prompts.bad_rows import BadRowsError, refuse_or_set_aside
 from autotune.prompts.formats.reading import Reading
 from autotune.prompts.formats.rows import MAX_DEPTH, MAX_LINE, NumberedRows, TypedDecimal, frames, open_text, text_lines
 
@@ -22,7 +23,7 @@ _JSON = json.JSONDecoder(parse_float=TypedDecimal, parse_constant=lambda _: None
 def read_json(file: Path, reading: Reading) -> Iterator[pl.DataFrame]:
     """Whatever the suffix says."""
     if not _is_one_document(file):
-        return frames(file, _json_lines(file))
+        return frames(file, _json_lines(file, reading), reading.bad_row)
     with open_text(file) as opened:
         text = opened.read(MAX_JSON_DOCUMENT + 1)
     if len(text) > MAX_JSON_DOCUMENT:
@@ -32,7 +33,11 @@ def read_json(file: Path, reading: Reading) -> Iterator[pl.DataFrame]:
             f'{file} must be an array of rows, or have one whole row on each line (in pandas, orient="records").'
         )
     document = _parse_json(text, file, first_line=1)
-    return frames(file, enumerate(_rows_in(document, file, reading) if isinstance(document, dict) else document, 1))
+    return frames(
+        file,
+        enumerate(_rows_in(document, file, reading) if isinstance(document, dict) else document, 1),
+        reading.bad_row,
+    )
 
 
 def _is_one_document(file: Path) -> bool:
@@ -59,11 +64,14 @@ def _rows_in(document: dict[str, Any], file: Path, reading: Reading) -> list[Any
     return list(document.values()) if all(map(is_row, document.values())) else [document]  # rows by their ids
 
 
-def _json_lines(file: Path) -> NumberedRows:
+def _json_lines(file: Path, reading: Reading) -> NumberedRows:
     for number, line in enumerate(text_lines(file), 1):
         line = line.lstrip("\ufeff")  # files that were joined end to end have a byte order mark in the middle
         if line.strip():
-            yield number, _parse_json(line, file, first_line=number)
+            try:
+                yield number, _parse_json(line, file, first_line=number)
+            except BadRowsError as error:
+                refuse_or_set_aside(error, reading.set_aside)
 
 
 def _parse_json(text: str, file: Path, first_line: int) -> Any:
@@ -71,9 +79,9 @@ def _parse_json(text: str, file: Path, first_line: int) -> Any:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
         n_lines = text.strip().count("\n") + 1  # json puts the fault of a cut-off text after its last line
-        cause = f"row {first_line + min(error.lineno, n_lines) - 1}: broken JSON ({error.msg})"
+        number, cause = first_line + min(error.lineno, n_lines) - 1, f"broken JSON ({error.msg})"
     except RecursionError:
-        cause = f"row {first_line}: values are nested more than {MAX_DEPTH} deep"
+        number, cause = first_line, f"values are nested more than {MAX_DEPTH} deep"
     except ValueError:
-        cause = f"row {first_line}: a number is too long; put it in quotes"
-    raise InputError(f"{file}, {cause}. Correct or remove it.")
+        number, cause = first_line, "a number is too long; put it in quotes"
+    raise BadRowsError(file, [number], f"{cause}. Correct or remove it.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.prompts.bad_rows import BadRowsError, SetAside, refuse_or_set_aside
 from autotune.prompts.formats.rows import fold
 
 
@@ -15,6 +16,7 @@ class Reading:
     part: str | None = None  # the split, sheet or key that follows "#" in the path
     usual_part: str | None = None  # which is read when there are several and none is named
     is_format_1: bool = False  # for a run that began with that format, and goes on reading its files as it did
+    set_aside: SetAside | None = None
 
     has_semicolons: bool = False  # as CSV has where the decimal mark is a comma
     pads_objects: bool = False  # a typed table gives each object of a column every key, with nulls
@@ -22,6 +24,10 @@ class Reading:
 
     def n_usual(self, cells: Sequence[str]) -> int:
         return len({fold(cell.strip(' "')) for cell in cells}.intersection(self.usual_names))
+
+    def bad_row(self, file: Path, number: int, fault: str) -> None:
+        """If this returns, the reader goes on without the row."""
+        refuse_or_set_aside(BadRowsError(file, [number], fault), self.set_aside)
 
     def choose_part(self, where: Path, names: Sequence[str]) -> str:
         """Parts are never merged: one is often another's test set."""

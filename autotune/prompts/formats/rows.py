@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Self
@@ -78,30 +78,41 @@ def json_cell(value: Any) -> str | None:
     return JSON_PREFIX + json.dumps(value, ensure_ascii=False, default=str)
 
 
-def frames(file: Path, rows: NumberedRows) -> Iterator[pl.DataFrame]:
+def frames(file: Path, rows: NumberedRows, bad_row: Callable[[Path, int, str], None]) -> Iterator[pl.DataFrame]:
     """In batches, so that few rows are Python objects at any time."""
     while batch := list(islice(rows, BATCH_ROWS)):
-        columns = _columns(file, batch)
         try:
-            frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
-        except UnicodeError:
-            number = next(n for n, row in batch if _LONE_SURROGATE.search(json.dumps(row, ensure_ascii=False)))
-            raise InputError(f"{file}, row {number}: it has half of a character, such as \\ud83d. Remove it.") from None
-        yield frame.with_columns(pl.Series(ROW, [number for number, _ in batch]))
+            frame = _frame(batch)
+        except (
+            AttributeError,
+            RecursionError,
+            UnicodeError,
+        ):  # few batches have a fault, so only then is it looked for
+            faults = {number: fault for number, row in batch if (fault := _fault_of(row))}
+            for number, fault in faults.items():
+                bad_row(file, number, fault)
+            frame = _frame([(number, row) for number, row in batch if number not in faults])
+        yield frame
 
 
-def _columns(file: Path, batch: list[tuple[int, Any]]) -> dict[str, list[str | None]]:
+def _frame(batch: list[tuple[int, Any]]) -> pl.DataFrame:
     """A column that a row lacks is null there."""
     columns: dict[str, list[str | None]] = {}
-    for i, (number, row) in enumerate(batch):
-        if not isinstance(row, dict):
-            raise InputError(f'{file}, row {number}: expected an object such as {{"question": ..., "answer": ...}}.')
+    for i, (_, row) in enumerate(batch):
         for name, value in row.items():
             if name not in columns:
                 columns[name] = [None] * len(batch)
             is_text = isinstance(value, str) and not value.startswith(JSON_PREFIX)
-            try:
-                columns[name][i] = value if is_text else json_cell(value)
-            except RecursionError:
-                raise InputError(f"{file}, row {number}: {name} is nested more than {MAX_DEPTH} deep.") from None
-    return columns
+            columns[name][i] = value if is_text else json_cell(value)
+    numbers = pl.Series([number for number, _ in batch], dtype=pl.Int64)
+    return pl.DataFrame({**columns, ROW: numbers}, schema={**dict.fromkeys(columns, pl.String), ROW: pl.Int64})
+
+
+def _fault_of(row: Any) -> str | None:
+    if not isinstance(row, dict):
+        return 'expected an object such as {"question": ..., "answer": ...}.'
+    for name, value in row.items():
+        if _is_deeper_than(value, MAX_DEPTH):
+            return f"{name} is nested more than {MAX_DEPTH} deep."
+    has_half = _LONE_SURROGATE.search(json.dumps(row, ensure_ascii=False))
+    return "it has half of a character, such as \\ud83d. Remove it." if has_half else None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autotune.types import Finish
+from autotune.verifiers.tool_calls import named_calls
 
 _FINISHES: dict[str, Finish] = {"length": "cut_off", "content_filter": "refused"}
 _ABORTED = ("error", "abort", "insufficient_system_resource")
@@ -56,8 +57,11 @@ def message_text(message: dict[str, Any]) -> str:
         thoughts += [_plain(part.get("thinking") or part.get("text")) for part in content if _is_thought(part)]
         content = _plain([part for part in content if not _is_thought(part)])
     if channels := _CHANNEL.findall(content):
-        thoughts += [text for channel, text in channels if channel != "final"]
-        content = "".join(text for channel, text in channels if channel == "final")
+        inline_calls = [f"<tool_call>\n{call}\n</tool_call>" for call in named_calls(content)]
+        thoughts += [
+            text for channel, text in channels if channel == "analysis" or (channel != "final" and not inline_calls)
+        ]
+        content = "\n".join([*(text for channel, text in channels if channel == "final"), *inline_calls])
     elif stripped := _STRIPPED_CHANNELS.fullmatch(content):
         thoughts, content = [*thoughts, stripped[1]], stripped[2]
     elif "</think>" in content:  # the chat template may have opened the thought, or a parser taken only part of it
