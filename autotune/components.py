@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 
 from autotune.config import Config
@@ -20,6 +21,9 @@ def pinned_identities(config: Config, before: Config | None, pinned: Mapping[str
         section = getattr(config, name)
         if section and (found := section.identity(config.folder, getattr(before, name, None), pinned.get(name))):
             identities[name] = found
+    # The day that a chat template states. A run that version 0.1 began has none, and keeps that version's prompts.
+    if "student" in identities and (day := pinned.get("date") if before else date.today().isoformat()):
+        identities["date"] = day
     return identities
 
 

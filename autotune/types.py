@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 Seeds = NDArray[np.uint64]
 Texts = NDArray[np.object_]
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Input = str | Messages
 """What a model is shown: plain text, or chat messages with `role` and `content`."""
 
@@ -39,6 +39,12 @@ def as_messages(prompt: Input, template: str | None = None, system: str | None =
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, {"role": "system", "content": system})
     return [*earlier, last]
+
+
+def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | None]:
+    """A chat's turns, and the tools that its first turn offers."""
+    first, *rest = messages
+    return [{key: value for key, value in first.items() if key != "tools"}, *rest], first.get("tools")
 
 
 def with_answer(reasoning: str, answer: str) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from autotune.students.network import pick_device, pick_dtype
+from autotune.students.hardware import pick_device, pick_dtype
 
 DEVICE = pick_device("auto")
 

@@ -1,19 +1,14 @@
 """Neural students, with small real models."""
 
-import json
 import re
 import subprocess
 import sys
-import threading
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
-from fake_openai import Handler
 from safetensors.torch import load_file
 
 from autotune import draws
@@ -56,7 +51,7 @@ def network_of(kind, **shape):
 def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, shape, is_fast):
     network = network_of(kind, **shape)
     module = network.module
-    assert bool(network.max_fast_length) == is_fast
+    assert bool(network.traits.max_fast_length) == is_fast
     decoded = network.generate(PROMPTS, np.full(5, 30), [2, 5], None)
     for prompt, found in zip(PROMPTS, decoded, strict=True):
         plain = module.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=[2, 5])[
@@ -65,7 +60,7 @@ def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, 
         assert found.tokens == plain.tolist()[: -1 if found.ended else None]
 
     pairs = [(prompt, [13 + i, 14, 2]) for i, prompt in enumerate(PROMPTS)]
-    with network.attention_for(pairs):
+    with network.scoring(pairs):
         loss = -network.log_probs(pairs).sum()
         gradient = torch.autograd.grad(loss, module.get_input_embeddings().weight)[0]
     plain = sum(3 * module(torch.tensor([p + t]), labels=torch.tensor([[-100] * len(p) + t])).loss for p, t in pairs)
@@ -81,13 +76,13 @@ def test_any_sharing_and_any_lengths_give_the_plain_result(seed, use_matmul, mon
     for module in ("tree", "decoder"):
         monkeypatch.setattr(f"autotune.students.fast.{module}.prefers_matmul", lambda query: use_matmul)
     network, rng = network_of("llama", num_key_value_heads=2, intermediate_size=64), np.random.default_rng(seed)
-    network.block_tokens, plain = 60, Network(network.module, fast=False)
+    network.block_tokens, plain = 60, Network(network.module, network.traits._replace(max_fast_length=0))
     trunk = [9] * (seed % 3 * 2)
     prompts = [trunk + rng.integers(3, 5, rng.geometric(0.15)).tolist() for _ in range(14)]
     prompts, limits = [*prompts, *prompts[:2]], rng.integers(1, 40, 16)
     assert network.generate(prompts, limits, [2], None) == plain.generate(prompts, limits, [2], None)
     pairs = sorted((prompt, rng.integers(3, 5, rng.geometric(0.3)).tolist()) for prompt in prompts)
-    with network.attention_for(pairs):
+    with network.scoring(pairs):
         found = network.log_probs(pairs)
     torch.testing.assert_close(found, plain.log_probs(pairs), atol=1e-4, rtol=1e-4)
 
@@ -112,7 +107,7 @@ def test_private_api_transformers_still_chooses_attention_by_config_attn_impleme
 def test_private_api_torch_still_has_mkldnn_reorder_linear_weight_and_linear_pointwise():
     layer, inputs = torch.nn.Linear(32, 16), torch.randn(1, 5, 32)
     weight = private_api.prepack_linear_weight(layer.weight, expected_rows=5)
-    torch.testing.assert_close(private_api.prepacked_linear(inputs, weight, layer.bias), layer(inputs))
+    torch.testing.assert_close(private_api.onednn_linear(inputs, weight, layer.bias), layer(inputs))
 
 
 def test_no_other_student_module_uses_a_private_name():
@@ -244,44 +239,3 @@ def test_students_import_without_the_orchestration_libraries():
     code = "import sys, autotune.students.huggingface, autotune.components\n"
     code += "print({'prefect', 'mlflow', 'polars'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "set()\n"
-
-
-def test_rollouts_can_go_to_a_server_that_loads_adapters(lora, tiny_lm, tmp_path):
-    """vLLM needs a GPU, so its documented endpoints are served here by peft and plain `generate`."""
-    models = {str(tiny_lm): transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)}
-
-    class Vllm(Handler):
-        def do_GET(self):
-            self.send(200, {"data": [{"id": name} for name in models]})
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if self.path == "/v1/load_lora_adapter":
-                assert body["lora_name"] not in models
-                models[body["lora_name"]] = peft.AutoPeftModelForCausalLM.from_pretrained(body["lora_path"])
-                return self.send(200, "Success", "text/plain")
-            written = models[body["model"]].generate(torch.tensor([body["prompt"]]), max_new_tokens=body["max_tokens"])
-            tokens = written[0, len(body["prompt"]) :].tolist()
-            self.send(
-                200,
-                {
-                    "choices": [
-                        {
-                            "token_ids": tokens,
-                            "finish_reason": "stop" if tokens[-1] in body["stop_token_ids"] else "length",
-                        }
-                    ]
-                },
-            )
-
-    train(lora(), tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Vllm) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        served, local = (
-            lora(server=f"http://127.0.0.1:{server.server_port}/v1", max_new_tokens=4),
-            lora(max_new_tokens=4),
-        )
-        for folder in (None, tmp_path / "model", tmp_path / "model"):
-            assert served.load(folder).greedy(["1+1"]).texts == local.load(folder).greedy(["1+1"]).texts
-        server.shutdown()
-    assert len(models) == 2

@@ -1,7 +1,6 @@
 """A run's model and traces, in forms that other tools read."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,8 +46,16 @@ The prompts have the digest `{digest}`, and the run's record ends with the diges
 
 ## Use
 
-Give each prompt as the user's turn of a chat{template}, and decode greedily. The last answer stated is the model's.
+{usage}
 """
+
+_USAGE = """\
+The last answer that a reply states is the model's. Keep to this folder's chat template and generation config.
+
+```python
+{code}```
+"""
+_PYFUNC_USAGE = "`mlflow.pyfunc.load_model(FOLDER).predict(prompts)` gives an answer for each prompt."
 
 
 def export_traces(run: Run, path: Path) -> int:
@@ -143,12 +150,8 @@ def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:
         )
     with _new_folder(folder) as draft:
         student: Any = predictor.components.student
-        if is_adapter and source:
-            shutil.copytree(source, draft)
-            student.codec.tokenizer.save_pretrained(draft)
-        else:
-            student.save_merged(source, draft)
-        (draft / "README.md").write_text(model_card(tuned, student.codec.template), encoding="utf-8")
+        code = student.export(source, draft, merged=not is_adapter)
+        (draft / "README.md").write_text(model_card(tuned, _USAGE.format(code=code)), encoding="utf-8")
 
 
 def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> str | None:
@@ -167,7 +170,7 @@ def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> st
         import mlflow
 
         predictor.save(saved := draft.with_name("predictor"))
-        (saved / "README.md").write_text(model_card(tuned, None), encoding="utf-8")
+        (saved / "README.md").write_text(model_card(tuned), encoding="utf-8")
         source = str(Path(__file__).with_name("pyfunc_model.py"))
         mlflow.pyfunc.save_model(
             str(draft),
@@ -186,7 +189,7 @@ def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> st
     return f"models:/{register}/{client.create_model_version(register, uri, run_id).version}"
 
 
-def model_card(tuned: Tuned, template: str | None) -> str:
+def model_card(tuned: Tuned, usage: str = _PYFUNC_USAGE) -> str:
     run, result, look, scored = tuned.run, tuned.result, tuned.certificate.look, tuned.certificate.scored
     base = getattr(run.config.student, "model", "")
     return _CARD.format(
@@ -202,7 +205,7 @@ def model_card(tuned: Tuned, template: str | None) -> str:
         population=result.population,
         digest=run.history.editions[look.edition].digest,
         head=run.journal.steps[-1].digest,
-        template=f", inside the template `{json.dumps(template)}`" if template else "",
+        usage=usage.strip(),
     )
 
 

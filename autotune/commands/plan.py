@@ -94,6 +94,7 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
         if len(prompts) < n_sampled:
             estimate.notes.append(f"About {1 - len(prompts) / n_sampled:.0%} of the pool has no trace, and is skipped.")
     estimate.notes += components.source.generator.probe(strict=True)
+    estimate.notes += [text for text in prepared.warnings if text not in estimate.notes]
     estimate.usd_per_trace = components.source.generator.worst_price(prompts) if prompts else None
     if pilot:
         estimate.pilot = _pilot(run, components, prompts[:pilot], estimate.notes)

@@ -4,6 +4,7 @@ Each `build` imports what it needs, since torch takes seconds to import and most
 """
 
 from abc import abstractmethod
+from datetime import date
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
@@ -43,10 +44,14 @@ class NeuralConfig(StudentConfig):
     """The longest reply. By default it follows the longest trace trained on."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """The peak learning rate. The default suits the kind."""
-    gradient_checkpointing: bool = False
-    """Train in less memory, more slowly."""
+    passes: Count | None = None
+    """Over the new traces in each round. The default suits the kind, and makes more passes over very few traces."""
+    batch_size: Count | None = None
+    """Traces in a training step. It does not affect memory. The default suits the kind."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Train in less memory, more slowly. `auto` does so for long batches; running out of memory always turns it on."""
     device: Device = "auto"
-    """`auto` is CUDA when present."""
+    """`auto` is CUDA, or else a Mac's GPU, or else the CPU."""
 
 
 class TransformerConfig(NeuralConfig):
@@ -62,6 +67,10 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     kind: Literal["huggingface"]
     lora_rank: Count = 16
     """The rank of the adapter."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the base weights. `auto` is bfloat16 where the device has it. The adapter is trained in float32."""
+    template_arguments: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], bool | int | str] = {}
+    """Variables for the model's chat template, such as `{enable_thinking = false}`."""
     server: Annotated[str, Field(pattern=r"^https?://[^@?]+$")] | None = None
     """The `/v1` URL of a vLLM server to roll the student out on; see docs/operating.md."""
     template: Template | None = None
@@ -73,7 +82,8 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
         # A student that writes its own traces has to be asked for an answer that the verifier can read.
         default = components.default_template if components.config.source.is_the_student else None
         pinned = {"revision": components.identities["student"], "template": self.template or default}
-        return HuggingFaceStudent(self.model_copy(update=pinned))
+        day = components.identities.get("date")
+        return HuggingFaceStudent(self.model_copy(update=pinned), date.fromisoformat(day) if day else None)
 
     @property
     def runs_outside_code(self) -> bool:

@@ -19,6 +19,7 @@ FREE_KEYS = (
     "workers.*",
     "verifier.timeout",
     "student.device",
+    "student.dtype",
     "student.server",
     "student.gradient_checkpointing",
     "prompts.path",  # what the files hold is compared, not where they are

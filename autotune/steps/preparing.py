@@ -18,6 +18,7 @@ from autotune.method import certificate
 from autotune.method.changes import changed_keys
 from autotune.method.records import Configured
 from autotune.prompts.edition import NewEdition, read_edition
+from autotune.steps.trial import try_training
 from autotune.storage.run import Run
 from autotune.storage.spending import usd_left
 
@@ -63,8 +64,10 @@ def prepare(
     warnings = [] if is_same else generator.probe()
     meanwhile()
     student, versions = components.student, json.dumps(current_versions())
+    if new_edition or not is_same:
+        warnings += try_training(run, components, new_edition)
     if old and is_same and not is_reopened and versions == old.versions:
-        return Prepared(components, None, new_edition)
+        return Prepared(components, None, new_edition, warnings)
     habits = old or student  # a run keeps those that it began with
     configured = Configured(
         config=config.model_dump_json(),

@@ -1,26 +1,39 @@
-"""Batched decoding. One loop drives either of two decoders: stock transformers, or the one in `fast`."""
+"""Batched decoding. Rows join the batch as others finish, and leave it for a while if memory runs short.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+One loop drives either of two decoders: stock transformers, or the one in `fast`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from autotune import draws
+from autotune.errors import AutoTuneError
+from autotune.students.hardware import is_out_of_memory, release_memory
 from autotune.students.tokens import Tokens
 from autotune.types import Bools, Ints, Seeds
 
+ROOM_TO_GROW = 256  # tokens that a new row is expected to write; most replies end long before their limit
+
 
 class Decoder(Protocol):
-    """A model and its key-value cache, for one batch."""
+    """A model and its cache, for a batch of rows."""
 
-    def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
-        """Read the prompts, and return each row's first logits."""
+    can_refill: bool  # False: rows can be added only at the start
 
-    def keep_rows(self, unfinished: Bools) -> Ints:
-        """Drop the finished rows. Return the indices of the others, in the order that they now have."""
+    @property
+    def cached_tokens(self) -> int:
+        """With padding."""
+
+    def add_rows(self, prompts: Sequence[Tokens]) -> Tensor:
+        """Read prompts that are sorted by length into new rows at the end, and return their first logits."""
+
+    def keep_rows(self, wanted: Bools) -> Ints:
+        """Drop the other rows. Return the indices of these, in the order that they now have."""
 
     def step(self, tokens: Tensor) -> Tensor:
         """Extend each row by its token, and return the next logits."""
@@ -28,47 +41,68 @@ class Decoder(Protocol):
 
 class Decoded(NamedTuple):
     tokens: Tokens  # without the end-of-text token
-    ended: bool  # False: it ran into its limit
+    ended: bool  # False: it ran into its limit, or the prompt left no room
     log_prob: float  # under the sampling distribution; 0 for greedy decoding
 
-    @classmethod
-    def empty(cls) -> "Decoded":
-        """For a prompt that leaves no room for a reply."""
-        return cls(tokens=[], ended=False, log_prob=0.0)
+
+@dataclass(frozen=True)
+class BatchLimits:
+    max_rows: int
+    max_bytes: int
+    row_bytes: int  # a row's logits, and any recurrent state
+    token_bytes: int  # a token's keys and values
+
+    def n_bytes(self, n_rows: int | Ints, n_tokens: int | Ints) -> int | Ints:
+        return n_rows * self.row_bytes + n_tokens * self.token_bytes
 
 
-def decode(
-    decoder: Decoder, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float
-) -> list[Decoded]:
-    """Continue each prompt, greedily or by its own seed, until a token in `stops` or its limit of new tokens."""
-    n_rows = len(prompts)
-    written = np.zeros((n_rows, limits.max()), np.int64)
-    lengths = np.zeros(n_rows, np.int64)
-    log_probs = np.zeros(n_rows)
-    ended = np.zeros(n_rows, bool)
-    active = np.arange(n_rows)  # for each of the decoder's rows, the index of its prompt
+class Replies:
+    """What each prompt's reply is so far. A token's draw follows from its seed and place, whatever the batch."""
 
-    logits = decoder.prefill(prompts)
-    for t in range(limits.max()):
-        if seeds is None:
+    def __init__(
+        self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float
+    ) -> None:
+        self.prompts, self.limits, self.stops = prompts, limits, stops
+        self.seeds, self.temperature = seeds, temperature
+        self.prompt_lengths = np.array([len(prompt) for prompt in prompts], np.int64)
+        self.written = np.zeros((len(prompts), limits.max(initial=0)), np.int32)
+        self.lengths = np.zeros(len(prompts), np.int64)
+        self.log_probs = np.zeros(len(prompts))
+        self.ended = np.zeros(len(prompts), bool)
+
+    def sequence(self, row: int) -> Tokens:
+        return self.prompts[row] + self.written[row, : self.lengths[row]].tolist()
+
+    def can_go_on(self, rows: Ints, max_length: float) -> Bools:
+        """Which of these are unfinished, and have at most `max_length` tokens with their prompts."""
+        lengths = self.lengths[rows]
+        return ~self.ended[rows] & (lengths < self.limits[rows]) & (self.prompt_lengths[rows] + lengths <= max_length)
+
+    def waiting(self, max_length: float) -> Ints:
+        """The rows that can go on. Sorted, like lengths share a batch and like prefixes lie side by side."""
+        rows = np.flatnonzero(self.can_go_on(np.arange(len(self.prompts)), max_length)).tolist()
+        sequences = {row: self.sequence(row) for row in rows}
+        return np.array(sorted(rows, key=lambda row: (len(sequences[row]), sequences[row])), np.int64)
+
+    def extend(self, rows: Ints, logits: Tensor) -> Tensor:
+        """Choose each row's next token."""
+        if self.seeds is None:
             tokens = logits.max(1).indices
         else:
-            tokens, token_log_probs = _sample(logits.float() / temperature, draws.mix(seeds[active], t))
-            log_probs[active] += token_log_probs.cpu().numpy()
-        written[active, t] = tokens.cpu().numpy()
-        ended[active] = np.isin(written[active, t], stops)
-        lengths[active[~ended[active]]] += 1
+            seeds = draws.mix(self.seeds[rows], self.lengths[rows])
+            tokens, log_probs = _sample(logits.float() / self.temperature, seeds)
+            self.log_probs[rows] += log_probs.cpu().numpy()
+        chosen = tokens.cpu().numpy()
+        self.written[rows, self.lengths[rows]] = chosen
+        self.ended[rows] = np.isin(chosen, self.stops)
+        self.lengths[rows] += ~self.ended[rows]
+        return tokens
 
-        unfinished = ~ended[active] & (t + 1 < limits[active])
-        if not unfinished.any():
-            break
-        rows = decoder.keep_rows(unfinished)
-        active = active[rows]
-        logits = decoder.step(tokens[rows])
-    return [
-        Decoded(tokens=written[i, : lengths[i]].tolist(), ended=bool(ended[i]), log_prob=log_probs[i])
-        for i in range(n_rows)
-    ]
+    def results(self) -> list[Decoded]:
+        return [
+            Decoded(tokens=self.written[i, :length].tolist(), ended=bool(self.ended[i]), log_prob=self.log_probs[i])
+            for i, length in enumerate(self.lengths)
+        ]
 
 
 def _sample(logits: Tensor, seeds: Seeds) -> tuple[Tensor, Tensor]:
@@ -81,46 +115,72 @@ def _sample(logits: Tensor, seeds: Seeds) -> tuple[Tensor, Tensor]:
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
-class StockDecoder:
-    """The calls that transformers' `generate` makes, on left-padded prompts. It suits any architecture."""
+def decode(
+    new_decoder: Callable[[], Decoder], replies: Replies, max_length: float, limits: BatchLimits, device: torch.device
+) -> None:
+    """Write each reply until it is finished or longer than `max_length`. Running out of memory loses no token."""
+    while len(waiting := replies.waiting(max_length)):
+        batch = _Batch(new_decoder(), replies, max_length, limits)
+        try:
+            batch.run(waiting)
+            continue
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if limits.max_rows == 1:
+                raise AutoTuneError(
+                    f"The device ran out of memory on one sequence of {len(replies.sequence(batch.rows[0])):,} tokens. "
+                    "Free some of its memory or use a larger device, and resume."
+                ) from error
+        limits = replace(limits, max_rows=max(1, len(batch.rows) // 2))
+        del batch
+        release_memory(device)
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
 
-    def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
-        width = max(len(prompt) for prompt in prompts)
+class _Batch:
+    """The rows that one decoder holds."""
 
-        def left_padded(rows: Sequence[Tokens]) -> Tensor:
-            return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self.module.device)
+    def __init__(self, decoder: Decoder, replies: Replies, max_length: float, limits: BatchLimits) -> None:
+        self.decoder, self.replies, self.max_length, self.limits = decoder, replies, max_length, limits
+        self.rows = np.zeros(0, np.int64)  # for each of the decoder's rows, the index of its reply
 
-        self.attention_mask = left_padded([[1] * len(prompt) for prompt in prompts])
-        self.active = torch.arange(len(prompts), device=self.module.device)
-        self.cache: Any = None
-        return self._forward(left_padded(prompts))
+    def run(self, waiting: Ints) -> None:
+        """Until the batch is empty. Rows that were set aside, or never joined, are left for the next."""
+        logits: list[Tensor] = []
+        while True:
+            if n_new := self._n_joining(waiting):
+                new, waiting = waiting[:n_new], waiting[n_new:]
+                self.rows = np.concatenate([self.rows, new])
+                logits.append(self.decoder.add_rows([self.replies.sequence(row) for row in new]))
+            tokens = self.replies.extend(self.rows, logits[0] if len(logits) == 1 else torch.cat(logits))
+            wanted = self._staying()
+            if not wanted.any():
+                return
+            kept = self.decoder.keep_rows(wanted)
+            self.rows = self.rows[kept]
+            logits = [self.decoder.step(tokens[kept])]
 
-    def keep_rows(self, unfinished: Bools) -> Ints:
-        # Finished rows stay in the batch, unread: not every kind of cache can drop them.
-        self.active = self.active[unfinished]
-        return np.flatnonzero(unfinished)
+    def _n_joining(self, waiting: Ints) -> int:
+        """As many as leave the others room to grow, provided that they are enough to be worth a pass of their own."""
+        replies, limits, n_rows = self.replies, self.limits, len(self.rows)
+        worthwhile = min(len(waiting), max(1, n_rows // 3))
+        rows = waiting[: limits.max_rows - n_rows]
+        if n_rows and not (self.decoder.can_refill and 0 < worthwhile <= len(rows)):
+            return 0
+        written = replies.lengths[rows]
+        lengths = replies.prompt_lengths[rows] + np.minimum(replies.limits[rows], written + ROOM_TO_GROW)
+        counts = np.arange(1, len(rows) + 1)
+        n_tokens = self.decoder.cached_tokens + counts * np.maximum.accumulate(lengths)
+        n_fitting = int(np.sum(limits.n_bytes(n_rows + counts, n_tokens) <= limits.max_bytes * 3 // 4))
+        if not n_rows:
+            return max(1, n_fitting)
+        return n_fitting if n_fitting >= worthwhile else 0
 
-    def step(self, tokens: Tensor) -> Tensor:
-        column = tokens.new_zeros(len(self.attention_mask), 1)
-        column[self.active, 0] = tokens
-        self.attention_mask = pad(self.attention_mask, (0, 1), value=1)
-        return self._forward(column)[self.active]
-
-    def _forward(self, tokens: Tensor) -> Tensor:
-        positions = (self.attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        max_positions = getattr(self.module.config, "max_position_embeddings", None)
-        if max_positions:  # a finished row may run past the model's last position
-            positions = positions.clamp(max=max_positions - 1)
-        output = self.module(
-            input_ids=tokens,
-            attention_mask=self.attention_mask,
-            position_ids=positions,
-            use_cache=True,
-            logits_to_keep=1,
-            cache=self.cache,
-        )
-        self.cache = output.cache
-        return output.logits[:, -1]
+    def _staying(self) -> Bools:
+        """The unfinished rows. If the cache has outgrown its limit, the shortest are set aside, to be read again."""
+        wanted = self.replies.can_go_on(self.rows, self.max_length)
+        if self.limits.n_bytes(len(self.rows), self.decoder.cached_tokens) > self.limits.max_bytes:
+            by_length = np.argsort(self.replies.lengths[self.rows], kind="stable")
+            n_leaving = min(len(self.rows) // 4 + 1, int(wanted.sum()) - 1)
+            wanted[by_length[wanted[by_length]][: max(0, n_leaving)]] = False
+        return wanted

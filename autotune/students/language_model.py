@@ -11,27 +11,38 @@ import transformers
 from autotune.errors import InputError
 from autotune.students.codec import Codec
 from autotune.students.decoding import Decoded
-from autotune.students.network import Network, pick_device, pick_dtype
+from autotune.students.hardware import is_out_of_memory, pick_device, pick_dtype, total_memory
+from autotune.students.memory import weight_bytes
+from autotune.students.network import Network
 from autotune.students.tokens import batches_by_tokens
 from autotune.types import Floats, Input, Rollouts, Seeds
 
 transformers.logging.disable_progress_bar()
 
 
-def load_pretrained(name: str, revision: str | None, device_name: str) -> tuple[Any, Any]:
+def load_pretrained(name: str, revision: str | None, device_name: str, dtype_name: str = "auto") -> tuple[Any, Any]:
     """A model and its tokenizer. Only safetensors are read, and none of the repository's code runs."""
     device = pick_device(device_name)
+    dtype = pick_dtype(device, dtype_name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         module = transformers.AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, trust_remote_code=False, use_safetensors=True, dtype=pick_dtype(device)
+            name, revision=revision, trust_remote_code=False, use_safetensors=True, dtype=dtype
         )
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot load {name!r} as a causal language model: {str(error).splitlines()[0]} "
             "Give a model's name on the Hugging Face Hub, or a folder with safetensors weights."
         ) from error
-    return module.to(device), tokenizer
+    try:
+        return module.to(device), tokenizer
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The weights of {name!r} take {weight_bytes(module) / 2**30:.1f} GiB in {dtype}, and {device} has no room "
+            f"for them in its {total_memory(device) / 2**30:.1f} GiB. Free its memory, or choose a smaller model."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class LanguageModel:
         lengths = [len(prompt) + len(target) for prompt, target in pairs]
         scores = []
         for batch in batches_by_tokens(lengths, network.micro_batch_tokens):
-            with network.attention_for(pairs[batch]):
+            with network.scoring(pairs[batch]):
                 scores += network.log_probs(pairs[batch]).tolist()
         return np.array(scores)
 

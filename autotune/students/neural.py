@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -9,13 +10,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from autotune.config.students import NeuralConfig
-from autotune.errors import AutoTuneError
+from autotune.errors import AutoTuneError, InputError
 from autotune.students.codec import Codec
 from autotune.students.language_model import LanguageModel
 from autotune.students.network import Network
-from autotune.students.training import EncodedExample, Recipe, Trainer
-from autotune.types import TrainingResult, TrainingRun
+from autotune.students.training import EncodedExample, Recipe, TooLargeError, Trainer
+from autotune.students.trial import ExpectedLengths
+from autotune.students.usage import greedy_config, usage_code
+from autotune.types import Prompt, TrainingResult, TrainingRun
 
 _LIMITS = "limits.json"
 _DEFAULT_CONTEXT_LENGTH = 2**17  # where neither the config nor the model gives one
@@ -27,6 +32,7 @@ class NeuralStudent(ABC):
     retries = 8
     recipe: Recipe
     untrained_max_new_tokens: int
+    min_new_tokens = 0  # the lowest limit that training may set
 
     def __init__(self, settings: NeuralConfig, module: Any, codec: Codec) -> None:
         self.settings = settings
@@ -34,8 +40,10 @@ class NeuralStudent(ABC):
         self.network = Network(module)
         known_lengths = [length for length in (settings.context_length, self.network.max_positions) if length]
         self.context_length = min(known_lengths, default=_DEFAULT_CONTEXT_LENGTH)
-        if settings.learning_rate:
-            self.recipe = replace(self.recipe, learning_rate=settings.learning_rate)
+        chosen = {"learning_rate", "passes", "batch_size", "gradient_checkpointing"}
+        self.recipe = replace(self.recipe, **settings.model_dump(include=chosen, exclude_none=True))
+        if settings.passes:  # exactly so many, however few the traces
+            self.recipe = replace(self.recipe, min_steps=0)
         self._loaded_folder: Path | None = None
         self._is_loaded = True  # the network holds the weights of `_loaded_folder`
 
@@ -50,7 +58,7 @@ class NeuralStudent(ABC):
     def unload(self) -> None:
         """Forget which model the network holds, and the copies of its weights. Call this before they change."""
         self._is_loaded = False
-        self.network.prepacked.clear()
+        self.network.onednn.clear()
 
     def load(self, folder: Path | None) -> LanguageModel:
         """The weights are loaded when the model is used."""
@@ -69,30 +77,62 @@ class NeuralStudent(ABC):
                 f"{self.context_length} tokens. Raise student.context_length or choose another model, "
                 "under a new run name: the traces are kept."
             )
-        self.unload()
-        module = self.network.module
-        with self.trainable(training_run, folder):
-            if self.settings.gradient_checkpointing:
-                _enable_gradient_checkpointing(module)
-            try:
-                learned = Trainer(self.network, self.recipe).fit(examples, training_run)
-            finally:
-                module.eval()
-                module.zero_grad()
-        longest = max(len(target) for example in examples for target in example.targets)
-        (folder / _LIMITS).write_text(json.dumps({"max_new_tokens": longest * 3 // 2 + 16}))
+        learned = self._fit(examples, self.recipe, training_run, folder)
         return replace(learned, n_too_long=len(training_run.examples) - len(examples))
 
-    def save_merged(self, folder: Path | None, destination: Path) -> None:
-        """A folder that plain transformers loads, and that decodes as this student does."""
-        module = self._network_with(folder).module
-        module.generation_config = type(module.generation_config)(
-            eos_token_id=self.codec.stops,
-            pad_token_id=self.codec.end_token,
-            max_new_tokens=self._max_new_tokens(folder),
+    def try_training(
+        self, prompts: Sequence[Prompt], max_trace_tokens: int | None, folder: Path, is_new_run: bool
+    ) -> list[str]:
+        """Train one step on an example of the longest expected length, into an empty folder. Gives any warnings."""
+        lengths = ExpectedLengths(
+            self.codec, prompts, max_trace_tokens or self._max_new_tokens(None), self.context_length
         )
-        module.save_pretrained(destination)
+        if is_new_run:  # one that has begun cannot change its context
+            lengths.require_that_most_fit()
+        warnings, example = lengths.warnings(is_limit_known=max_trace_tokens is not None), lengths.longest_example()
+        one_step = replace(self.recipe, passes=1, min_steps=0)
+        try:
+            self._fit([example], one_step, TrainingRun([], start=None, seed=0, scratch=folder), folder)
+        except TooLargeError as error:
+            raise InputError(
+                f"The student cannot train on an example of {example.n_tokens:,} tokens, the longest expected, in the "
+                f"memory of {self.network.module.device}. Lower the teacher's max_tokens or student.context_length, or "
+                "choose a smaller model."
+            ) from error
+        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
+            raise InputError(
+                f"The student fails a trial step of training ({type(error).__name__}: {error}). "
+                "Choose another model, device or dtype."
+            ) from error
+        return warnings
+
+    def export(self, folder: Path | None, destination: Path, merged: bool = True) -> str:
+        """Write a folder that plain transformers loads. Gives Python code that decodes with it as this student does."""
+        module = self._network_with(folder).module
+        module.save_pretrained(destination, state_dict=self._merged_state(folder))
+        self._save_decoding(folder, destination)
+        return usage_code(self.codec, module.dtype)
+
+    def _merged_state(self, folder: Path | None) -> dict[str, Tensor]:
+        return self.network.module.state_dict()
+
+    def _save_decoding(self, folder: Path | None, destination: Path) -> None:
         self.codec.tokenizer.save_pretrained(destination)
+        greedy_config(self.codec, self._max_new_tokens(folder)).save_pretrained(destination)
+
+    def _fit(
+        self, examples: Sequence[EncodedExample], recipe: Recipe, training_run: TrainingRun, folder: Path
+    ) -> TrainingResult:
+        self.unload()
+        with self.trainable(training_run, folder):
+            try:
+                learned = Trainer(self.network, recipe).fit(examples, training_run)
+            finally:
+                self.network.module.zero_grad()
+        longest = max(len(target) for example in examples for target in example.targets)
+        limit = max(longest * 3 // 2 + 16, self.min_new_tokens)
+        (folder / _LIMITS).write_text(json.dumps({"max_new_tokens": limit}))
+        return learned
 
     def _max_new_tokens(self, folder: Path | None) -> int:
         """The config's limit, or else the one that training set by the longest trace."""
@@ -120,10 +160,3 @@ class NeuralStudent(ABC):
             if fitting:
                 encoded.append(EncodedExample(prompt, fitting, weight=example.weight, fresh=example.fresh))
         return encoded
-
-
-def _enable_gradient_checkpointing(module: Any) -> None:
-    module.activation_checkpointing_enable({"use_reentrant": False})
-    # Only a layer in training mode checkpoints. `module.train()` would turn dropout on as well.
-    for layer in module.modules():
-        layer.training = hasattr(layer, "gradient_checkpointing")

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from autotune.config.students import TransformerConfig
 from autotune.students.codec import Codec
-from autotune.students.network import pick_device
+from autotune.students.hardware import pick_device
 from autotune.students.neural import NeuralStudent
 from autotune.students.training import Recipe
 from autotune.types import TrainingRun, with_answer
@@ -40,9 +40,10 @@ class TransformerStudent(NeuralStudent):
         warm_start_lr_factor=1.0,
         weight_decay=0.25,
         batch_size=16,
-        epochs=8,
+        passes=8,
         min_steps=700,
         fitted_loss=0.05,
+        fitted_token_loss=0.0005,
         full_rate_examples=384,
     )
 

@@ -1,7 +1,6 @@
-"""Whether a model may take the fast path: try both paths on a few tokens, and compare."""
+"""Whether a model may take the fast path: try both paths on a few tokens, on the model's device, and compare."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,50 +8,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autotune.students.decoding import Decoder, StockDecoder
+from autotune.students.decoding import Decoder
 from autotune.students.fast.decoder import FastDecoder
-from autotune.students.fast.prepacked import MAX_COPIED_PARAMETERS
+from autotune.students.fast.onednn import MAX_COPIED_PARAMETERS
+from autotune.students.stock_decoder import StockDecoder
 
-_PROMPTS = [[5, 9, 3, 7, 11], [5, 9, 8], [6, 4, 10, 3]]  # of unlike lengths, and two with a shared prefix
+_PROMPTS = [[5, 9, 8], [6, 4, 10, 3], [5, 9, 3, 7, 11]]  # of unlike lengths, and two with a shared prefix
 _TOLERANCE = 1e-3  # for a row's mean difference in logits, as a share of their standard deviation
+_ROUNDING_FACTOR = 4  # in bfloat16, the fast path may be this much further from float32 than the stock path is
 
 
-def max_fast_length(module: Any, block_tokens: int) -> float:
-    """The longest sequence that the fast path gets right: 0 if none, and infinite if all."""
-    if not _fast_path_agrees(module, block_tokens):
-        return 0
-    # The fast path attends to all earlier tokens, which is right only while they fit in the model's window.
-    config = module.config.get_text_config()
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    return min((window for window in windows if window), default=math.inf)
+def fast_token_bytes(module: Any, stock_logits: Tensor) -> int:
+    """What the fast decoder caches for a token, or 0 if it does not suit the model, as with state-space layers.
 
-
-@torch.no_grad()
-def _fast_path_agrees(module: Any, block_tokens: int) -> bool:
-    """State-space layers, ALiBi and attention sinks fail here."""
-    fast = FastDecoder(module, block_tokens)
+    Float32 shows a wrong formula, which rounding would hide. The model's own dtype shows a faulty kernel.
+    """
     try:
-        with _in_float32(module):
-            expected = _trial_logits(StockDecoder(module), module.device)
-            found = _trial_logits(fast, module.device)
-    except Exception:  # an architecture that does not pass the layout on can fail in any way
-        return False
-    if not fast.blocks[0].cache:  # the model never called our attention
-        return False
-    return bool(((found - expected).abs().mean(1) <= _TOLERANCE * expected.std(1)).all())
+        fast = FastDecoder(module)
+        found = trial_logits(fast, module.device)
+        exact, found_exact = stock_logits, found
+        if module.dtype != torch.float32:
+            with _in_float32(module):
+                exact = trial_logits(StockDecoder(module), module.device)
+                found_exact = trial_logits(FastDecoder(module), module.device)
+    except Exception:  # an architecture that does not pass the layout on, or a private name that is gone
+        return 0
+    rounding = _distance(stock_logits, exact)
+    agrees = _distance(found_exact, exact) <= _TOLERANCE
+    agrees_when_rounded = _distance(found, exact) <= _TOLERANCE + _ROUNDING_FACTOR * rounding
+    return fast.token_bytes if agrees and agrees_when_rounded else 0
 
 
-def _trial_logits(decoder: Decoder, device: torch.device) -> Tensor:
+def trial_logits(decoder: Decoder, device: torch.device, after_each_pass: Callable[[], None] = lambda: None) -> Tensor:
     """Prefill, finish the first row, and take a step with a different token on each of the others."""
-    first = decoder.prefill(_PROMPTS)
+    first = decoder.add_rows(_PROMPTS)
+    after_each_pass()
     rows = decoder.keep_rows(np.array([False, True, True]))
     second = decoder.step(torch.tensor(11 + rows, device=device))
-    return torch.cat([first, second[rows.argsort()]])
+    after_each_pass()
+    return torch.cat([first, second[rows.argsort()]]).float()
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).abs().mean(1) / expected.std(1)).max())
 
 
 @contextmanager
 def _in_float32(module: Any) -> Iterator[None]:
-    """bfloat16's rounding would hide a wrong path. A large model is upcast a layer at a time, to spare memory."""
+    """A large model is upcast a layer at a time, to spare memory."""
     originals = {parameter: parameter.data for parameter in module.parameters()}
     is_large = module.num_parameters() > MAX_COPIED_PARAMETERS
 

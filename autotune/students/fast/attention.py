@@ -10,12 +10,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from autotune.students.fast.private_api import get_attention_implementation, set_attention_implementation
 
 _IMPLEMENTATION = "autotune"
 _ALIGNMENT = 32
+_KNOWN_OPTIONS = {"scaling", "dropout", "position_ids", "cache_position"}
 
 
 class Layout(Protocol):
@@ -27,6 +29,9 @@ class Layout(Protocol):
 
 def _attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     """transformers gives [1, heads, tokens, dim], and wants [1, tokens, heads, dim] and no attention weights."""
+    # A cap on the scores matters only when they are large, so comparing a few logits could miss it.
+    if unknown := {name for name, option in options.items() if isinstance(option, float | Tensor)} - _KNOWN_OPTIONS:
+        raise NotImplementedError(f"The fast path has no {', '.join(sorted(unknown))}.")
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     output = options["layout"].attend(layer, query, key, value, options.get("scaling"))
     return output.unsqueeze(0), None
@@ -44,10 +49,6 @@ def tree_attention(module: Any) -> Iterator[None]:
         yield
     finally:
         set_attention_implementation(module, previous)
-
-
-def uses_tree_attention(module: Any) -> bool:
-    return get_attention_implementation(module) == _IMPLEMENTATION
 
 
 def flat_logits(module: Any, layout: Layout, tokens: Tensor, positions: Tensor, at: Tensor | None = None) -> Tensor:
@@ -87,6 +88,13 @@ def causal_matmul_attention(query: Tensor, key: Tensor, value: Tensor, start: in
     grouped = query.reshape(rows, key_heads, group_size * n_queries, dim)
     mask = query.new_full((n_queries, n_keys), -torch.inf).triu(start + 1).repeat(group_size, 1)
     return matmul_attention(grouped, key, value, mask, scale).view(rows, query_heads, n_queries, value.shape[3])
+
+
+def causal_fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Of a GPU's fused kernels only flash attention lets heads share keys, and the unfused one holds every score."""
+    if query.device.type != "cpu":
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
 
 
 def aligned(width: int) -> int:

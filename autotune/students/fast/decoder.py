@@ -16,27 +16,39 @@ from autotune.types import Bools, Ints
 
 
 class FastDecoder:
-    """Give it prompts sorted by length. It prefills them a block at a time, and then steps all blocks together."""
+    """It prefills new rows a block at a time, and steps all blocks together."""
 
-    def __init__(self, module: Any, block_tokens: int) -> None:
+    can_refill = True
+
+    def __init__(self, module: Any, block_tokens: int = 1024) -> None:
         self.module = module
         self.block_tokens = block_tokens
         self.blocks: list[_Block] = []
 
-    def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
+    @property
+    def cached_tokens(self) -> int:
+        return sum(block.cached_tokens for block in self.blocks)
+
+    @property
+    def token_bytes(self) -> int:
+        """0 if the model has never called our attention."""
+        return sum(cached[0, :, 0].nbytes for pair in self.blocks[0].cache.values() for cached in pair)
+
+    def add_rows(self, prompts: Sequence[Tokens]) -> Tensor:
         # Copies of a prompt are prefilled once, so they count once and stay in one block.
         first_copies = [i for i in range(len(prompts)) if i == 0 or prompts[i] != prompts[i - 1]]
         batches = batches_by_tokens([len(prompts[i]) for i in first_copies], self.block_tokens)
         bounds = [first_copies[batch.start] for batch in batches] + [len(prompts)]
-        self.blocks = [_Block(prompts[start:end], self.module.device) for start, end in pairwise(bounds)]
+        new = [_Block(prompts[start:end], self.module.device) for start, end in pairwise(bounds)]
+        self.blocks += new
         with tree_attention(self.module):
-            return torch.cat([block.prefill(self.module) for block in self.blocks])
+            return torch.cat([block.prefill(self.module) for block in new])
 
-    def keep_rows(self, unfinished: Bools) -> Ints:
+    def keep_rows(self, wanted: Bools) -> Ints:
         kept, start = [], 0
         for block in self.blocks:
             end = start + block.n_rows
-            kept.append(start + block.keep_rows(unfinished[start:end]))
+            kept.append(start + block.keep_rows(wanted[start:end]))
             start = end
         self.blocks = [block for block in self.blocks if block.n_rows]
         return np.concatenate(kept)
@@ -76,6 +88,11 @@ class _Block:
     def n_rows(self) -> int:
         return len(self.lengths)
 
+    @property
+    def cached_tokens(self) -> int:
+        keys, _ = next(iter(self.cache.values()))
+        return self.n_rows * keys.shape[2]
+
     def prefill(self, module: Any) -> Tensor:
         """Fill the cache, and return each row's first logits."""
         last_nodes = self._paths.gather(1, self.lengths[:, None] - 1)[:, 0]
@@ -89,11 +106,11 @@ class _Block:
         self.cache[layer] = gather_paths(key, self._paths), gather_paths(value, self._paths)
         return self.tree.attend(layer, query, key, value, scale)
 
-    def keep_rows(self, unfinished: Bools) -> Ints:
+    def keep_rows(self, wanted: Bools) -> Ints:
         """Ready the cache for a step. The last rows take the places of finished ones, so that little of it moves."""
-        n_kept = unfinished.sum()
-        gaps = np.flatnonzero(~unfinished[:n_kept])
-        fillers = np.flatnonzero(unfinished[n_kept:]) + n_kept
+        n_kept = wanted.sum()
+        gaps = np.flatnonzero(~wanted[:n_kept])
+        fillers = np.flatnonzero(wanted[n_kept:]) + n_kept
         rows = np.arange(n_kept)
         rows[gaps] = fillers
 
@@ -104,8 +121,8 @@ class _Block:
         if len(gaps):
             self._move_rows(sources=fillers, targets=gaps)
         for layer, (keys, values) in self.cache.items():
-            if keys.shape[2] < self._width:
-                self.cache[layer] = self._grown(keys), self._grown(values)
+            if self.n_rows and (keys.shape[2] < self._width or self.n_rows < 0.75 * len(keys)):
+                self.cache[layer] = self._resized(keys), self._resized(values)
         return rows
 
     def attend_to_cache(
@@ -142,8 +159,9 @@ class _Block:
             keys[target_index] = keys[source_index]
             values[target_index] = values[source_index]
 
-    def _grown(self, cached: Tensor) -> Tensor:
-        return pad(cached[: self.n_rows], (0, 0, 0, _capacity(self._width) - cached.shape[2]))
+    def _resized(self, cached: Tensor) -> Tensor:
+        """A copy with room to grow, and without the rows that have left."""
+        return pad(cached[: self.n_rows, :, : self._width - 1], (0, 0, 0, _capacity(self._width) - self._width + 1))
 
 
 def _capacity(width: int) -> int:

@@ -21,6 +21,6 @@ def prepack_linear_weight(weight: Tensor, expected_rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, expected_rows)
 
 
-def prepacked_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`torch.nn.functional.linear` for a prepacked weight. The last three arguments say: fuse no activation."""
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear` by oneDNN, with no gradient. The last three arguments say: fuse no activation."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

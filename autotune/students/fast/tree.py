@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from autotune.students.fast.attention import aligned, causal_matmul_attention, prefers_matmul
+from autotune.students.fast.attention import aligned, causal_fused_attention, causal_matmul_attention, prefers_matmul
 from autotune.students.tokens import Tokens
 from autotune.types import Ints
 
@@ -76,6 +75,7 @@ class Tree:
             positions += range(shared, len(sequence))
             paths[i, :shared] = paths[i - 1, :shared]
             paths[i, shared : len(sequence)] = np.arange(first_new_node, len(tokens))
+        self._paths = paths
         self.paths = torch.from_numpy(paths).to(device)
         self.tokens = torch.tensor(tokens, device=device)
         self.positions = torch.tensor(positions, device=device)
@@ -96,9 +96,7 @@ class Tree:
             if use_matmul:
                 output = causal_matmul_attention(queries, keys, values, group.start, scale)
             else:
-                output = scaled_dot_product_attention(
-                    queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
-                )
+                output = causal_fused_attention(queries, keys, values, scale)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._output_of_node)
 
@@ -124,8 +122,8 @@ class Tree:
         """A shared node is computed in several rows. For each node, its first place among all the groups' outputs."""
         n_nodes = len(self.tokens)
         nodes = []
-        for span, group in zip(spans, self._groups, strict=True):
+        for span in spans:
             is_padding = np.arange(span.start, span.end) >= self.lengths[span.rows, None]
-            nodes.append(np.where(is_padding, n_nodes, group.query_nodes.cpu().numpy()).ravel())
+            nodes.append(np.where(is_padding, n_nodes, self._paths[span.rows, span.start : span.end]).ravel())
         _, first_places = np.unique(np.concatenate(nodes), return_index=True)
         return torch.from_numpy(first_places[:n_nodes]).to(self.paths.device)
