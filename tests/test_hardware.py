@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from autotune import draws
 from autotune.errors import AutoTuneError, InputError
 from autotune.students import hardware
-from autotune.students.fast import decoder, onednn, private_api
+from autotune.students.fast import cache, decoder, onednn, private_api
 from autotune.students.network import Network
 from autotune.students.stock_decoder import StockDecoder
 
@@ -131,8 +131,13 @@ def test_an_adapter_of_format_1_is_merged_to_the_bit_as_peft_does(name, tmp_path
 
 def test_a_kernel_that_is_wrong_only_in_bfloat16_closes_the_fast_path(monkeypatch):
     assert Network(model_of(dtype=torch.bfloat16)).traits.max_fast_length > 0
-    attention = decoder.matmul_attention
-    monkeypatch.setattr(decoder, "matmul_attention", lambda *arguments: attention(*arguments).flip(0))
+    attend = cache.CacheBlock.attend
+
+    def faulty(*arguments):
+        output = attend(*arguments)
+        return output.flip(0) if output.dtype == torch.bfloat16 else output
+
+    monkeypatch.setattr(cache.CacheBlock, "attend", faulty)
     assert Network(model_of(dtype=torch.bfloat16)).traits.max_fast_length == 0
 
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,13 +71,14 @@ def test_the_fast_path_gives_plain_transformers_tokens_loss_and_gradients(kind, 
     )
 
 
-@pytest.mark.parametrize("use_matmul", [False, True])
+@pytest.mark.parametrize("cpu_kernels", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_sharing_and_any_lengths_give_the_plain_result(seed, use_matmul, monkeypatch):
-    for module in ("tree", "decoder"):
-        monkeypatch.setattr(f"autotune.students.fast.{module}.prefers_matmul", lambda query: use_matmul)
+def test_any_sharing_and_any_lengths_give_the_plain_result(seed, cpu_kernels, monkeypatch):
+    monkeypatch.setattr("autotune.students.fast.tree.prefers_matmul", lambda query: cpu_kernels)
+    monkeypatch.setattr("autotune.students.fast.cache.prefers_bags", lambda device: cpu_kernels)
     network, rng = network_of("llama", num_key_value_heads=2, intermediate_size=64), np.random.default_rng(seed)
     network.block_tokens, plain = 60, Network(network.module, network.traits._replace(max_fast_length=0))
+    network.batch_limits = replace(network.batch_limits, max_rows=6 + 2 * seed)
     trunk = [9] * (seed % 3 * 2)
     prompts = [trunk + rng.integers(3, 5, rng.geometric(0.15)).tolist() for _ in range(14)]
     prompts, limits = [*prompts, *prompts[:2]], rng.integers(1, 40, 16)
