@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import autotune
+from autotune.method.records import Measured
 from autotune.problems import Drawn
 from autotune.storage.run import Run
 from benchmarks.buying import buying, store
@@ -44,10 +45,12 @@ def overhead(folder: Path, data: Path) -> Rows:
         first, last = (step.finished_at for step in (opened.journal.steps[0], opened.journal.steps[-1]))
         each = (last - first) / len(autotune.load(name).result.phases)
         waited = first - started.stat().st_mtime
+        measured_at = opened.by_round[0, Measured].finished_at - started.stat().st_mtime
         rows.append(
             (
                 f"a run in a {name} home",
-                f"{waited:.1f} s to start, {each:.2f} s a phase, {seconds - waited - (last - first):.1f} s to end",
+                f"{waited:.1f} s to the first step, {measured_at:.1f} s to the end of the first round, "
+                f"{each:.2f} s a phase, {seconds:.1f} s in all",
             )
         )
     return rows

@@ -21,9 +21,9 @@ from autotune.students.hardware import pick_device, pick_dtype
 DEVICE = pick_device("auto")
 
 
-def load(model: str, attention: str) -> tuple[Any, Any]:
+def load(model: str, attention: str, dtype: str = "auto") -> tuple[Any, Any]:
     module = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=pick_dtype(DEVICE), attn_implementation=attention
+        model, dtype=pick_dtype(DEVICE, dtype), attn_implementation=attention
     )
     return module.to(DEVICE), transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
 
@@ -46,7 +46,13 @@ def generate(loaded: tuple[Any, Any], prompts: Sequence[str], limit: int, batch:
 
 
 def train(
-    model: str, attention: str, autocast: bool, pairs: Sequence[tuple[list[int], list[int]]], steps: int, folder: Path
+    model: str,
+    dtype: str,
+    attention: str,
+    autocast: bool,
+    pairs: Sequence[tuple[list[int], list[int]]],
+    steps: int,
+    folder: Path,
 ) -> None:
     """Our recipe, on the very tokens that we train on."""
     import datasets
@@ -65,11 +71,11 @@ def train(
     fast = {
         "use_cpu": DEVICE.type == "cpu",
         "gradient_checkpointing": False,
-        "bf16": autocast and pick_dtype(DEVICE) == torch.bfloat16,
+        "bf16": autocast and pick_dtype(DEVICE, dtype) == torch.bfloat16,
     }
     settings = trl.SFTConfig(str(folder), completion_only_loss=True, **recipe, **quiet, **fast)
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    module, tokenizer = load(model, attention)
+    module, tokenizer = load(model, attention, dtype)
     trainer = trl.SFTTrainer(
         module, settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, peft_config=lora
     )

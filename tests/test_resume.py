@@ -180,6 +180,7 @@ def test_dask_gives_the_same_run_also_when_a_worker_is_killed(monkeypatch):
             yield result
 
     monkeypatch.setattr(cluster, "_map", sabotage)
+    monkeypatch.setattr(cluster, "WORTH_SENDING", 0)
     assert substance(run(BOOSTED, "workers.count=2").path) == substance(run(BOOSTED, "name=alone").path)
     assert killed
 

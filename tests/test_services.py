@@ -15,11 +15,25 @@ import pytest
 import toy
 from fake_openai import KEY
 from helpers import COMMAND, ROOT, automaton, cli, cli_json, free_port, n_steps, run, substance, wait_until
+from prefect.settings import PREFECT_API_REQUEST_TIMEOUT, PREFECT_API_URL, temporary_settings
 
 import autotune
+from autotune.commands.launch import launch
+from autotune.config.loading import load_config
 from autotune.services.mlflow_mirror import MlflowMirror, last_sync
 from autotune.services.prefect_server import embedded_server
-from autotune.storage.run import Run
+from autotune.services.tracking import Tracking
+from autotune.services.watcher import Watcher
+from autotune.storage.run import Run, runs_folder
+
+# The command, without its head start: otherwise a quick run could be killed before it has a flow run.
+AFTER_PREFECT_IS_UP = [
+    sys.executable,
+    "-P",
+    "-c",
+    "from autotune.services.tracking import Tracking; Tracking.is_prefect_up = lambda self: True; "
+    "from autotune.cli.main import main; main()",
+]
 
 
 def rows(api, what):
@@ -69,7 +83,7 @@ def assert_mirrored(name):
 
 def test_embedded_a_killed_run_is_marked_crashed_and_resumes_exactly(home):
     config = automaton(method="autotune", epsilon=0.1, weak_size=60)
-    with started(*COMMAND, "run", toy.write_toml("c.toml", config)) as process:
+    with started(*AFTER_PREFECT_IS_UP, "run", toy.write_toml("c.toml", config)) as process:
         wait_until(lambda: n_steps(home / "runs/run") > 15)
         kill_and_see_no_orphan(process)
     assert cli_json("status", "run")["stop_reason"] is None
@@ -83,6 +97,43 @@ def test_embedded_a_killed_run_is_marked_crashed_and_resumes_exactly(home):
         assert {task["state_type"] for task in tasks} == {"COMPLETED"}
         assert {"rank (phase 8, round 8)", "certify (look 0)"} <= {task["name"] for task in tasks}
         assert any(last_sync(Path(result["path"]))["url"] in artifact["data"] for artifact in rows(api, "artifacts"))
+
+
+def test_work_begins_before_prefect_is_up_and_prefect_shows_all_of_it(prompts, monkeypatch):
+    """One run is handed over after its first round. The other fails before that."""
+    asked, ending = [], []
+
+    def is_up(self):
+        asked.append(n_steps(runs_folder() / "toy"))
+        return asked[-1] > 8
+
+    class Ending(Watcher):
+        def ended(self, run, error):
+            ending.append(error)
+
+    monkeypatch.setattr(Tracking, "is_prefect_up", is_up)
+    config = toy.config(prompts, epsilon=0.2)
+    with embedded_server() as api, temporary_settings({PREFECT_API_URL: api, PREFECT_API_REQUEST_TIMEOUT: 180}):
+        with Tracking() as tracking, monkeypatch.context() as patch:
+            patch.setattr(tracking, "mirror", Watcher)
+            with patch.context() as broken, pytest.raises(ZeroDivisionError):
+                broken.setattr(toy.Memory, "generate", lambda *_: 1 / 0)
+                launch(Run(runs_folder() / "broken"), load_config(config, ["name=broken"]), tracking, Ending())
+            result = launch(Run(runs_folder() / "toy"), load_config(config), tracking, Ending())
+        flow_runs, tasks = {row["id"]: row for row in rows(api, "flow_runs")}, rows(api, "task_runs")
+    assert 8 < asked[-1] < n_steps(result.path) and [type(error) for error in ending] == [ZeroDivisionError, type(None)]
+    assert substance(result.path) == substance(run(config, "name=untracked").path)
+    assert {row["name"]: row["state_type"] for row in flow_runs.values()} == {"broken": "FAILED", "toy": "COMPLETED"}
+    assert [task["name"] for task in tasks if task["state_type"] == "FAILED"] == ["measure (phase 0, round 0)"]
+    own = [task for task in tasks if flow_runs[task["flow_run_id"]]["name"] == "toy"]
+    measures = sorted((task["start_time"], task["name"]) for task in own if task["name"].startswith("measure"))
+    assert [name[-2] for _, name in measures] == list(map(str, range(len(Run.open("toy").history.rounds))))
+    assert measures[0][0] < flow_runs[own[0]["flow_run_id"]]["start_time"] < measures[-1][0]
+
+
+def test_a_quick_student_starts_no_workers(monkeypatch):
+    monkeypatch.setattr("autotune.services.dask_cluster._local_cluster", lambda count: pytest.fail("it started"))
+    assert run(automaton(epsilon=0.2), "workers.count=2").certified
 
 
 def test_mlflow_keeps_one_run_and_one_point_a_phase_and_can_be_rebuilt():
@@ -200,6 +251,7 @@ nightly()
     [
         "prefect.events.worker:EventsWorker.drain_all",
         "prefect.logging.handlers:APILogWorker.drain_all",
+        "prefect.utilities.engine:emit_task_run_state_change_event",
         "prefect.server.database:provide_database_interface",
         "prefect.server.api.server:create_app",
         "mlflow.store.tracking.sqlalchemy_store:SqlAlchemyStore",

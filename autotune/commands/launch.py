@@ -10,9 +10,8 @@ from pathlib import Path
 from autotune.config import Config
 from autotune.config.loading import ConfigSource, load_config
 from autotune.errors import InputError
-from autotune.flows.job import Job
-from autotune.flows.training import train_until_certified
 from autotune.homes import home_of_run, using_home
+from autotune.importing import without_collecting
 from autotune.results.result import Result, result_of
 from autotune.services.dask_cluster import dask_mapper
 from autotune.services.mlflow_mirror import last_sync
@@ -22,6 +21,10 @@ from autotune.steps.preparing import prepare
 from autotune.storage.home_search import home_of_config
 from autotune.storage.run import Run, runs_folder
 from autotune.storage.spending import discard_purchases
+
+with without_collecting():
+    from autotune.flows.job import Job
+    from autotune.flows.training import train_until_certified
 
 
 def run(
@@ -56,7 +59,7 @@ def launch(
     with _held(run), _terminable(), _seldom_collecting():
         prepared = prepare(run, config, read_prompts, tracking.start if tracking else lambda: None, usd_share)
         if prepared.has_work(run):
-            with dask_mapper(config.workers, run) as cluster:
+            with dask_mapper(config, run) as cluster:
                 _train(Job(run, prepared, watcher or Watcher(), cluster, usd_share), tracking)
             run.journal.discard("*")
             discard_purchases(run)
@@ -72,11 +75,13 @@ def _train(job: Job, tracking: Tracking | None) -> None:
     if tracking is None:
         train_until_certified.fn(job)
         return
-    from autotune.services.prefect_runs import tracked_flow_run
+    from autotune.services.prefect_runs import FlowRunRecord, tracked_flow_run
 
-    configured = job.prepared.configured or job.run.history.configured
-    with tracked_flow_run(configured.run_id) as artifacts:
-        job.watchers += [tracking.mirror(), artifacts]
+    configured, record = job.prepared.configured or job.run.history.configured, FlowRunRecord()
+    job.watchers += [tracking.mirror(), record]
+    if not tracking.is_prefect_up():
+        job.get_ahead(train_until_certified.fn, until=tracking.is_prefect_up)
+    with tracked_flow_run(configured.run_id, record):
         job.is_tracked = True
         # Prefect formats the name, and a run's name cannot hold a brace.
         train_until_certified.with_options(flow_run_name=job.prepared.components.config.name)(job)

@@ -5,11 +5,12 @@ Each `build` imports what it needs, since torch takes seconds to import and most
 
 from abc import abstractmethod
 from datetime import date
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from autotune.config.base import Code, Count, Device, NamesModel, Section, Template
+from autotune.importing import without_collecting
 
 if TYPE_CHECKING:
     from autotune.components import Components
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class StudentConfig(Section):
+    is_quick: ClassVar[bool] = False  # its shards cost less than sending them to a worker, and are the same anywhere
+
     @abstractmethod
     def build(self, components: "Components") -> "Student": ...
 
@@ -27,6 +30,8 @@ class StudentConfig(Section):
 
 
 class TableConfig(StudentConfig):
+    is_quick = True
+
     kind: Literal["table"]
 
     def build(self, components: "Components") -> "Student":
@@ -58,7 +63,8 @@ class TransformerConfig(NeuralConfig):
     kind: Literal["transformer"]
 
     def build(self, components: "Components") -> "Student":
-        from autotune.students.transformer import TransformerStudent
+        with without_collecting():
+            from autotune.students.transformer import TransformerStudent
 
         return TransformerStudent(self, components.config.seed)
 
@@ -77,7 +83,8 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
 
     def build(self, components: "Components") -> "Student":
-        from autotune.students.huggingface import HuggingFaceStudent
+        with without_collecting():
+            from autotune.students.huggingface import HuggingFaceStudent
 
         # A student that writes its own traces has to be asked for an answer that the verifier can read.
         default = components.default_template if components.config.source.is_the_student else None

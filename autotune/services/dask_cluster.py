@@ -3,37 +3,68 @@
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from autotune.config.run import Workers
+from autotune.config import Config
 from autotune.errors import InputError
 from autotune.steps.inputs import workbench_of
 from autotune.steps.shards import Mapper, T
 from autotune.storage.run import Run
 
+WORTH_SENDING = 2.0  # seconds that a shard takes
 _ONE_AT_A_TIME = threading.Lock()  # a worker's threads would share one model
 
 
 @contextmanager
-def dask_mapper(workers: Workers, run: Run) -> Iterator[Mapper | None]:
+def dask_mapper(config: Config, run: Run) -> Iterator[Mapper | None]:
     """None if the config asks for no workers."""
+    workers = config.workers
     if workers.count == 1 and not workers.address:
         yield None
         return
-    from distributed import Client
-
     with ExitStack() as stack:
-        try:
-            client = stack.enter_context(Client(workers.address or stack.enter_context(_local_cluster(workers.count))))
-        except OSError as error:
-            raise InputError(f"Cannot reach the Dask scheduler at {workers.address}: {error}") from None
-        yield partial(_map, client, run)
+
+        @cache
+        def connect() -> Mapper:
+            from distributed import Client
+
+            try:
+                client = Client(workers.address or stack.enter_context(_local_cluster(workers.count)))
+            except OSError as error:
+                raise InputError(f"Cannot reach the Dask scheduler at {workers.address}: {error}") from None
+            return partial(_map, stack.enter_context(client), run)
+
+        yield _OnceWorthIt(run, connect) if config.student.is_quick and not workers.address else connect()
+
+
+def map_in_process(run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+    for shard in shards:
+        yield work(workbench_of(run), *shard)
+
+
+class _OnceWorthIt:
+    """A `Mapper` that starts no worker until a shard has taken long, as with a slow verifier."""
+
+    def __init__(self, run: Run, connect: Callable[[], Mapper]) -> None:
+        self.run, self.connect, self.is_worth_it = run, connect, False
+
+    def __call__(self, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+        remaining = iter(shards)
+        while not self.is_worth_it:
+            if (shard := next(remaining, None)) is None:
+                return
+            started = time.monotonic()
+            result = work(workbench_of(self.run), *shard)
+            self.is_worth_it = time.monotonic() - started > WORTH_SENDING
+            yield result
+        yield from self.connect()(work, remaining)
 
 
 def _local_cluster(n_workers: int) -> Any:
@@ -54,16 +85,26 @@ def _local_cluster(n_workers: int) -> Any:
 
 def _map(client: Any, run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
     """A few shards run ahead. If the caller stops early they are dropped, so no result depends on the workers."""
+    from distributed import wait
+
     submitted = (
         client.submit(_work, work, str(run.path), run.history.configured.run_id, Opaque(shard), pure=False)
         for shard in shards
     )
-    ahead = deque(islice(submitted, len(client.nthreads()) + 1))
+    n_workers, ahead = max(1, len(client.nthreads())), deque[Any]()
     try:
-        while ahead:
-            yield ahead[0].result()
-            ahead.popleft()
-            ahead.extend(islice(submitted, 1))
+        while True:
+            # A shard that has begun cannot be stopped, so none is sent while the caller may be about to stop.
+            if ahead and ahead[0].done():
+                yield ahead.popleft().result()
+                continue
+            running = [future for future in ahead if not future.done()]
+            new = list(islice(submitted, min(n_workers - len(running), 2 * n_workers - len(ahead))))
+            ahead.extend(new)
+            if not ahead:
+                return
+            if running or new:
+                wait(running + new, return_when="FIRST_COMPLETED")
     finally:
         client.cancel(list(ahead))
 

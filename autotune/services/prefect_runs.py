@@ -17,23 +17,33 @@ from autotune.errors import AutoTuneError
 from autotune.method.records import Plan, Stop
 from autotune.results.result import phases_of
 from autotune.services.mlflow_mirror import last_sync
-from autotune.services.private_api import flush_prefect_queues
-from autotune.services.watcher import Watcher
+from autotune.services.private_api import flush_prefect_queues, report_finished_task
+from autotune.services.watcher import TaskCall, Watcher
 from autotune.storage.run import Run
 
 _ALIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
 
 
-class Artifacts(Watcher):
-    """A summary of each phase, in Prefect's UI."""
+class FlowRunRecord(Watcher):
+    """What Prefect would not show by itself: a summary of each phase, and the tasks that ran before it was up."""
 
     def __init__(self) -> None:
         self.n_tasks = 0
         self.flow_run_id: str | None = None
+        self._early_calls: list[TaskCall] = []
+        self._summaries: list[tuple[str, str]] = []  # that are yet to be sent
+
+    def flow_began(self) -> None:
+        self.flow_run_id = runtime.flow_run.id
+        for call in self._early_calls:
+            report_finished_task(*call)
+        self._send_summaries()
+
+    def ran_untracked(self, call: TaskCall) -> None:
+        self._early_calls.append(call)
 
     def began(self, run: Run, step: str) -> None:
         self.n_tasks += 1
-        self.flow_run_id = runtime.flow_run.id
 
     def finished(self, run: Run) -> None:
         record, rounds = run.history.records[-1], run.history.rounds
@@ -44,10 +54,15 @@ class Artifacts(Watcher):
                 for name, value in phase.items()
             )
             link = [f"\n[The run in MLflow]({url})"] if (url := last_sync(run.path).get("url")) else []
-            with suppress(httpx.HTTPError):
-                create_markdown_artifact(
-                    "\n".join(["| | |", "|---|---|", *rows, *link]), description=f"Phase {phase['phase']}"
-                )
+            self._summaries.append(("\n".join(["| | |", "|---|---|", *rows, *link]), f"Phase {phase['phase']}"))
+            if self.flow_run_id:
+                self._send_summaries()
+
+    def _send_summaries(self) -> None:
+        with suppress(httpx.HTTPError):
+            for markdown, description in self._summaries:
+                create_markdown_artifact(markdown, description=description)
+        self._summaries.clear()
 
     def ended(self, run: Run, error: BaseException | None) -> None:
         if not error and (url := last_sync(run.path).get("url")):
@@ -55,21 +70,21 @@ class Artifacts(Watcher):
 
 
 @contextmanager
-def tracked_flow_run(run_id: str) -> Iterator[Artifacts]:
+def tracked_flow_run(run_id: str, record: FlowRunRecord) -> Iterator[None]:
     """For the flow run that the block starts. We hold the run's lock, so any other of this run is dead."""
     is_subflow = bool(runtime.flow_run.id)
     silence_console()
     check_server()
-    tag, artifacts = f"autotune:{run_id}", Artifacts()
+    tag = f"autotune:{run_id}"
     mark_crashed(filters.FlowRunFilter(tags={"all_": [tag]}))
     try:
         with tags(tag):
-            yield artifacts
+            yield
     finally:
         if not is_subflow:  # the flow that called us still needs the queues
             flush_prefect_queues(timeout=10)
         with suppress(httpx.HTTPError):
-            _wait_for_task_runs(artifacts.flow_run_id, artifacts.n_tasks)
+            _wait_for_task_runs(record.flow_run_id, record.n_tasks)
 
 
 def check_server() -> None:

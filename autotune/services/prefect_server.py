@@ -5,8 +5,10 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
 from importlib import metadata
+from urllib.parse import urlsplit
 
 import filelock
 
@@ -44,6 +46,14 @@ def embedded_server(port: int = 0, scheduler: bool = False, ui: bool = False) ->
                 child_process(__name__, str(listener.fileno()), role, env=settings, pass_fds=[listener.fileno()])
             )
         yield url
+
+
+def wait_for_answer(url: str) -> None:
+    """Returns when the server has started, or has ended."""
+    address = urlsplit(url)
+    with suppress(OSError, HTTPException), closing(HTTPConnection(address.netloc, timeout=180)) as connection:
+        connection.request("GET", f"{address.path}/health")
+        connection.getresponse()
 
 
 def _migrate() -> None:

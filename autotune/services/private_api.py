@@ -1,5 +1,6 @@
 """Every use of Prefect's and MLflow's undocumented parts. tests/test_services.py fails by name if one goes away."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,19 @@ def flush_prefect_queues(timeout: float) -> None:
 
     EventsWorker.drain_all(timeout=timeout)
     APILogWorker.drain_all(timeout=timeout)
+
+
+def report_finished_task(task_key: str, name: str, started: datetime, ended: datetime, has_failed: bool) -> None:
+    """Add a task run to the current flow run, as Prefect's engine does. Its REST API takes no times of the past."""
+    from prefect.client.schemas.objects import TaskRun
+    from prefect.states import Completed, Failed
+    from prefect.utilities.engine import emit_task_run_state_change_event
+
+    times = {"expected_start_time": started, "start_time": started, "end_time": ended}
+    task_run = TaskRun(
+        name=name, task_key=task_key, dynamic_key=f"early {name}", run_count=1, total_run_time=ended - started, **times
+    )
+    emit_task_run_state_change_event(task_run, None, (Failed if has_failed else Completed)(timestamp=ended))
 
 
 async def migrate_prefect_database() -> None:
