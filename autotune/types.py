@@ -46,8 +46,9 @@ def as_messages(prompt: Input, template: str | None = None, system: str | None =
 
 
 def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | None]:
-    first = dict(messages[0])
-    return [first, *messages[1:]], first.pop("tools", None)
+    """A chat's turns, and the tools that its first turn offers."""
+    first, *rest = messages
+    return [{key: value for key, value in first.items() if key != "tools"}, *rest], first.get("tools")
 
 
 def with_answer(reasoning: str, answer: str) -> str:

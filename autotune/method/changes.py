@@ -20,6 +20,7 @@ FREE_KEYS = (
     "verifier.timeout",
     "verifier.database",  # what it holds is compared
     "student.device",
+    "student.dtype",
     "student.server",
     "student.gradient_checkpointing",
     "prompts.path",  # what the files hold is compared, not where they are

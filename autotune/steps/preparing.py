@@ -20,6 +20,7 @@ from autotune.method.records import Configured
 from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.edition import NewEdition, open_sheet, read_edition
 from autotune.prompts.sheet import Sheet
+from autotune.steps.trial import try_training
 from autotune.storage.run import Run
 from autotune.storage.spending import usd_left
 
@@ -74,6 +75,8 @@ def prepare(
     warnings += [] if is_same else generator.probe()
     meanwhile()
     student, versions = components.student, json.dumps(current_versions())
+    if new_edition or not is_same:
+        warnings += try_training(run, components, new_edition)
     if old and is_same and not is_reopened and versions == old.versions:
         return Prepared(components, None, new_edition, warnings, sheet)
     habits = old or student  # a run keeps those that it began with
