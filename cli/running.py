@@ -11,7 +11,6 @@ from autotune.cli import summaries
 from autotune.cli.output import Json, Overrides, RunName, VerifierName, emit, working
 from autotune.errors import InputError
 from autotune.results.summary import summary
-from autotune.results.wording import table
 
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A TOML file.")]
 
@@ -138,8 +137,7 @@ def schedule(
     from autotune.commands import schedule
 
     if show:
-        header = ("name", "when", "served", "config")
-        emit(schedule.schedules(), as_json, lambda rows: table(header, [[row[key] for key in header] for row in rows]))
+        emit(schedule.schedules(), as_json, summaries.schedules)
     elif remove is not None:
         schedule.remove(remove)
         emit({"removed": remove}, as_json, lambda _: f"Removed the schedule {remove}.")

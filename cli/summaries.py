@@ -44,6 +44,14 @@ def _state(run: "Result") -> str:
     return f"stopped: {run.limit}" if run.stop_reason else "unfinished"
 
 
+def schedules(found: Sequence[dict[str, Any]]) -> str:
+    def last(firing: Any) -> str:
+        return f"{firing.state}, {date(firing.started_at)}" if firing else "-"
+
+    rows = [(row["name"], row["when"], row["served"], last(row["last_firing"]), row["config"]) for row in found]
+    return table(("name", "when", "served", "last firing", "config"), rows)
+
+
 def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
     from autotune.commands.compare import MedianAndRange, by_method
 

@@ -33,6 +33,8 @@ class Job:
         "_scratch",
         "_seconds",
         "_until",
+        "error",
+        "has_ended",
         "is_tracked",
         "map",
         "prepared",
@@ -49,13 +51,15 @@ class Job:
         self.map: Mapper = cluster or partial(map_in_process, run)
         self.usd_share = usd_share  # the most that this run may take of a budget that it shares
         self.is_tracked = False  # by Prefect; otherwise its tasks are called as plain functions
+        self.has_ended = False
+        self.error: BaseException | None = None  # that it ended with
         self._said: set[str] = set()
         self._scratch: list[Path] = []  # of the step in hand, as is its time so far
         self._seconds = 0.0
         self._until: Callable[[], bool] | None = None  # while it gets ahead
         self._failure: Exception | None = None  # that it met then
 
-    def get_ahead(self, flow_function: Callable[["Job"], None], until: Callable[[], bool]) -> None:
+    def get_ahead(self, flow_function: Callable[["Job"], object], until: Callable[[], bool]) -> None:
         """Work while Prefect's server starts. The folder is the only state, so the flow goes on where this stops."""
         self._until = until
         try:
@@ -88,6 +92,7 @@ class Job:
         self._tell_ending(None)
 
     def _tell_ending(self, error: BaseException | None) -> None:
+        self.has_ended, self.error = True, error
         for watcher in self.watchers:
             watcher.ended(self.run, error)
 
@@ -141,4 +146,5 @@ class Job:
         for text in texts:
             if text not in self._said:
                 self._said.add(text)
-                self.watchers[0].warned(text)
+                for watcher in self.watchers:
+                    watcher.warned(text)

@@ -6,6 +6,7 @@ and the models through a `Workbench`, here or on a Dask worker.
 """
 
 from prefect import flow
+from prefect.states import State
 
 from autotune.flows.job import Job
 from autotune.method import certificate
@@ -13,6 +14,8 @@ from autotune.method.moves import next_move
 from autotune.method.records import Look, Plan, Queried, Ranked, Sampled, Trained
 from autotune.prompts.enlarging import enlargement
 from autotune.results.notes import certificate_notes, prompt_notes
+from autotune.results.result import from_record
+from autotune.services.prefect_runs import final_state
 from autotune.steps import inputs
 from autotune.steps.output import StepOutput
 from autotune.steps.sampling import selection
@@ -27,7 +30,7 @@ from autotune.tasks.train import train
 
 
 @flow(name="autotune", persist_result=False, validate_parameters=False)
-def train_until_certified(job: Job) -> None:
+def train_until_certified(job: Job) -> State | None:
     """Rounds of rank, sample, retry, query, train and measure, until the error is certified or the run stops."""
     run = job.run
     with job.reporting():
@@ -43,6 +46,7 @@ def train_until_certified(job: Job) -> None:
             move = next_move(run.history, run.components.curriculum)
             job.record(inputs.step_of(run, move))
             _finish_open_move(job)
+    return final_state(from_record(run)) if job.is_tracked else None
 
 
 def _finish_open_move(job: Job) -> None:

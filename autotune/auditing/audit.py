@@ -19,7 +19,8 @@ from autotune.homes import home
 from autotune.method.records import Configured, code_of
 from autotune.prompts.identifiers import canonical_ids
 from autotune.results.notes import RENEWED
-from autotune.services.mlflow_mirror import MlflowMirror, points_of
+from autotune.services.mlflow_contents import points_of
+from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.steps.preparing import current_versions
 from autotune.storage.journal import FORMAT, SEAL, Journal, Step
 from autotune.storage.run import Run

@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from autotune.commands.load import Tuned, load
+from autotune.commands.pyfunc import register_pyfunc, save_pyfunc
 from autotune.commands.writing import write_rows
 from autotune.config import students
-from autotune.config.user_code import load_object
-from autotune.config.user_objects import OBJECTS
 from autotune.errors import InputError
 from autotune.method.records import Plan
 from autotune.method.voting import GreedyRule
 from autotune.results.replies import last_rejected, with_gold
-from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.sources.judging import judge
 from autotune.steps.inputs import to_query, usable_keys
 from autotune.storage.run import Run
@@ -160,39 +158,9 @@ def export_model(tuned: Tuned, folder: Path, merged: bool) -> None:
 
 def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> str | None:
     """An MLflow model in `folder`. With `register`, it also becomes a version of that registered model."""
-    run, predictor, mirror = tuned.run, tuned.predictor, MlflowMirror()
-    versions = json.loads(run.history.configured.versions)
-    requirements = [
-        f"{name}=={versions[name].partition('+')[0]}" for name in ("cot-autotune", "torch", "transformers", "peft")
-    ]
-    code = []
-    if isinstance(student := run.config.student, students.PythonConfig):
-        if student.class_.startswith(f"{OBJECTS}:"):
-            raise InputError("An MLflow model carries its student's module, and this run's was given as an object.")
-        load_object(student.class_, run.config.folder)
-        module = run.config.folder / student.class_.replace(":", ".").partition(".")[0]
-        code = [str(path) for path in (module, module.with_suffix(".py")) if path.exists()]
     with _new_folder(folder) as draft:
-        import mlflow
-
-        predictor.save(saved := draft.with_name("predictor"))
-        (saved / "README.md").write_text(model_card(tuned), encoding="utf-8")
-        source = str(Path(__file__).with_name("pyfunc_model.py"))
-        mlflow.pyfunc.save_model(
-            str(draft),
-            python_model=source,
-            artifacts={"predictor": str(saved)},
-            code_paths=code or None,
-            pip_requirements=requirements,
-        )
-    if not register:
-        return None
-    client, run_id = mirror.client, mirror.sync(run)
-    client.log_artifacts(run_id, str(folder), place := f"model-{tuned.certificate.look.number}")
-    if not any(model.name == register for model in client.search_registered_models()):
-        client.create_registered_model(register)
-    uri = f"{client.get_run(run_id).info.artifact_uri}/{place}"
-    return f"models:/{register}/{client.create_model_version(register, uri, run_id).version}"
+        save_pyfunc(tuned, model_card(tuned), draft)
+    return register_pyfunc(tuned, folder, register) if register else None
 
 
 def model_card(tuned: Tuned, usage: str = _PYFUNC_USAGE) -> str:

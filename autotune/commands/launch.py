@@ -12,6 +12,8 @@ from autotune.config.loading import ConfigSource, Overrides, load_config
 from autotune.errors import InputError
 from autotune.homes import home_of_run, using_home
 from autotune.importing import without_collecting
+from autotune.prompts.bad_rows import SetAside
+from autotune.results.home import remember
 from autotune.results.result import Result, result_of
 from autotune.services.dask_cluster import dask_mapper
 from autotune.services.mlflow_mirror import last_sync
@@ -25,15 +27,26 @@ from autotune.storage.spending import discard_purchases
 with without_collecting():
     from autotune.flows.job import Job
     from autotune.flows.training import train_until_certified
+    from autotune.services.prefect_runs import FlowRunRecord, tracked_flow_run
 
 
 def run(
-    config: ConfigSource, overrides: Overrides = (), *, watcher: Watcher | None = None, track: bool = True
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    watcher: Watcher | None = None,
+    track: bool = True,
+    set_aside: SetAside | None = None,
 ) -> Result:
-    """Start the run that `config` names, or continue it. `track=False` leaves out Prefect and MLflow."""
+    """Start the run that `config` names, or continue it. `track=False` leaves out Prefect and MLflow.
+
+    A schedule passes `set_aside`, which takes a few bad new rows in the place of a refusal.
+    """
     loaded = load_config(config, overrides)
     with home_of_config(config, loaded), Tracking() as tracking:
-        return launch(Run(runs_folder() / loaded.name), loaded, tracking if track else None, watcher)
+        return launch(
+            Run(runs_folder() / loaded.name), loaded, tracking if track else None, watcher, set_aside=set_aside
+        )
 
 
 def resume(run: str | Path, overrides: Overrides = (), *, watcher: Watcher | None = None, track: bool = True) -> Result:
@@ -53,9 +66,12 @@ def launch(
     watcher: Watcher | None,
     read_prompts: bool = True,
     usd_share: float | None = None,
+    set_aside: SetAside | None = None,
 ) -> Result:
     with _held(run), _terminable(), _seldom_collecting():
-        prepared = prepare(run, config, read_prompts, tracking.start if tracking else lambda: None, usd_share)
+        prepared = prepare(
+            run, config, read_prompts, tracking.start if tracking else lambda: None, usd_share, set_aside
+        )
         if prepared.has_work(run):
             with dask_mapper(config, run) as cluster:
                 _train(Job(run, prepared, watcher or Watcher(), cluster, usd_share), tracking)
@@ -64,6 +80,7 @@ def launch(
         elif tracking and not _is_mirrored(run):
             tracking.mirror().flush(run.path)
         result = result_of(run)
+        remember(run)
     if tracking and not _is_mirrored(run):
         result.notes.append("MLflow is behind this run. Nothing is lost: `autotune resume` brings it up to date.")
     return result
@@ -73,16 +90,24 @@ def _train(job: Job, tracking: Tracking | None) -> None:
     if tracking is None:
         train_until_certified.fn(job)
         return
-    from autotune.services.prefect_runs import FlowRunRecord, tracked_flow_run
-
-    configured, record = job.prepared.configured or job.run.history.configured, FlowRunRecord()
-    job.watchers += [tracking.mirror(), record]
+    configured = job.prepared.configured or job.run.history.configured
+    job.watchers += [tracking.mirror(), record := FlowRunRecord(configured.run_id)]
     if not tracking.is_prefect_up():
         job.get_ahead(train_until_certified.fn, until=tracking.is_prefect_up)
-    with tracked_flow_run(configured.run_id, record):
-        job.is_tracked = True
-        # Prefect formats the name, and a run's name cannot hold a brace.
-        train_until_certified.with_options(flow_run_name=job.prepared.components.config.name)(job)
+    try:
+        with tracked_flow_run(record):
+            job.is_tracked = True
+            # Prefect formats the name, and a run's name cannot hold a brace.
+            train_until_certified.with_options(flow_run_name=job.prepared.components.config.name)(job)
+    except Exception as error:
+        if job.error:  # Prefect may have failed to record it
+            raise job.error from job.error.__cause__
+        # Prefect's own, of which there are many kinds, before the flow began or after it ended.
+        job.watchers.remove(record)
+        job.warn(f"Prefect cannot be reached ({type(error).__name__}), so it does not show all of this run.")
+        if not job.has_ended:
+            job.is_tracked = False
+            train_until_certified.fn(job)
 
 
 def _is_mirrored(run: Run) -> bool:

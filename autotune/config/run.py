@@ -93,6 +93,8 @@ class Config(Section):
     """A boosted phase's quota, or the others' first. By default it is found as the run goes."""
     carry_over: bool = False
     """Start each weak learner from the last, on all traces so far."""
+    experiment: Annotated[str, Field(min_length=1)] | None = None
+    """The MLflow experiment. Default: `MLFLOW_EXPERIMENT_NAME`, or `autotune`."""
     folder: File = Field(default=Path(), validate_default=True)
     """Where `module:name` code is looked for. Default: the config file's folder."""
 

@@ -15,6 +15,7 @@ from autotune.method.history import History
 FREE_KEYS = (
     "name",
     "folder",
+    "experiment",
     "budget.*",
     "workers.*",
     "verifier.timeout",

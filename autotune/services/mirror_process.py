@@ -27,6 +27,8 @@ class MirrorProcess(Watcher):
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self.process = process
 
+    def warned(self, text: str) -> None: ...
+
     def finished(self, run: Run) -> None:
         if isinstance(run.history.records[-1], Configured | Plan | Stop):
             self._tell(run.path, "RUNNING", wants_answer=False)

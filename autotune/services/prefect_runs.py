@@ -2,51 +2,70 @@
 
 import logging
 import os
+import queue
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import httpx
-from prefect import get_client, runtime, tags
+from prefect import get_client, get_run_logger, runtime, settings
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.client.schemas import filters
-from prefect.states import Crashed, StateType
+from prefect.states import Completed, Crashed, State, StateType
 
 from autotune.errors import AutoTuneError
 from autotune.method.records import Plan, Stop
-from autotune.results.result import phases_of
+from autotune.results import summary
+from autotune.results.progress import line_of
+from autotune.results.result import Result, from_record, phases_of
+from autotune.results.wording import printable
 from autotune.services.mlflow_mirror import last_sync
 from autotune.services.private_api import flush_prefect_queues, report_finished_task
 from autotune.services.watcher import TaskCall, Watcher
 from autotune.storage.run import Run
 
+PATIENCE = 10.0  # seconds
 _ALIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
 
 
 class FlowRunRecord(Watcher):
-    """What Prefect would not show by itself: a summary of each phase, and the tasks that ran before it was up."""
+    """What Prefect would not show by itself: our log, each phase's summary, and the tasks that ran before it was up.
 
-    def __init__(self) -> None:
-        self.n_tasks = 0
+    A thread makes the requests, so that a server that is down stalls nothing.
+    """
+
+    def __init__(self, run_id: str) -> None:
+        self.tag, self.n_tasks = f"autotune:{run_id}", 0
         self.flow_run_id: str | None = None
-        self._early_calls: list[TaskCall] = []
-        self._summaries: list[tuple[str, str]] = []  # that are yet to be sent
+        self._early: list[Callable[[], object]] = []  # for when the flow has begun
+        self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._sender: threading.Thread | None = None
 
     def flow_began(self) -> None:
         self.flow_run_id = runtime.flow_run.id
-        for call in self._early_calls:
-            report_finished_task(*call)
-        self._send_summaries()
+        self._sender = threading.Thread(target=copy_context().run, args=[self._send], daemon=True)
+        self._sender.start()
+        for report in self._early:
+            report()
 
     def ran_untracked(self, call: TaskCall) -> None:
-        self._early_calls.append(call)
+        self._report(partial(report_finished_task, *call))
 
     def began(self, run: Run, step: str) -> None:
         self.n_tasks += 1
 
+    def warned(self, text: str) -> None:
+        self._report(lambda: get_run_logger().warning("%s", printable(text)))
+
     def finished(self, run: Run) -> None:
         record, rounds = run.history.records[-1], run.history.rounds
+        if line := line_of(run):
+            self._report(lambda: get_run_logger().info("%s", line))
         if rounds and (isinstance(record, Stop) or (isinstance(record, Plan) and record.phase > rounds[-1].plan.phase)):
             phase = phases_of(run.history)[rounds[-1].plan.phase]
             rows = (
@@ -54,37 +73,59 @@ class FlowRunRecord(Watcher):
                 for name, value in phase.items()
             )
             link = [f"\n[The run in MLflow]({url})"] if (url := last_sync(run.path).get("url")) else []
-            self._summaries.append(("\n".join(["| | |", "|---|---|", *rows, *link]), f"Phase {phase['phase']}"))
-            if self.flow_run_id:
-                self._send_summaries()
-
-    def _send_summaries(self) -> None:
-        with suppress(httpx.HTTPError):
-            for markdown, description in self._summaries:
-                create_markdown_artifact(markdown, description=description)
-        self._summaries.clear()
+            markdown = "\n".join(["| | |", "|---|---|", *rows, *link])
+            self._requests.put(partial(create_markdown_artifact, markdown, description=f"Phase {phase['phase']}"))
 
     def ended(self, run: Run, error: BaseException | None) -> None:
-        if not error and (url := last_sync(run.path).get("url")):
-            create_link_artifact(url, "The run in MLflow", description="MLflow")
+        if not self._sender:
+            return
+        if not error:
+            get_run_logger().info("%s", repr(from_record(run)))
+            if url := last_sync(run.path).get("url"):
+                self._requests.put(partial(create_link_artifact, url, "The run in MLflow", description="MLflow"))
+        self._requests.put(None)
+        self._sender.join(PATIENCE)
+
+    def _report(self, report: Callable[[], object]) -> None:
+        """These only add to Prefect's own queues."""
+        if self.flow_run_id:
+            report()
+        else:
+            self._early.append(report)
+
+    def _send(self) -> None:
+        for request in chain([self._tag_flow_run], iter(self._requests.get, None)):
+            with suppress(httpx.HTTPError, RuntimeError):  # the second, once the flow has closed its client
+                request()
+
+    def _tag_flow_run(self) -> None:
+        """Not with `prefect.tags`: tasks would inherit it, and ask the server for its concurrency limit before each."""
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(self.flow_run_id, tags=[*runtime.flow_run.tags, self.tag])
+
+
+def final_state(result: Result) -> State:
+    """Prefect shows a state's name wherever it lists the flow run."""
+    lines = [summary.verdict(result), *(f"{name.capitalize()}: {text}" for name, text in summary.outlook(result))]
+    return Completed(name="Certified" if result.certified else "Not certified", message=" ".join(lines))
 
 
 @contextmanager
-def tracked_flow_run(run_id: str, record: FlowRunRecord) -> Iterator[None]:
+def tracked_flow_run(record: FlowRunRecord) -> Iterator[None]:
     """For the flow run that the block starts. We hold the run's lock, so any other of this run is dead."""
     is_subflow = bool(runtime.flow_run.id)
     silence_console()
-    check_server()
-    tag = f"autotune:{run_id}"
-    mark_crashed(filters.FlowRunFilter(tags={"all_": [tag]}))
-    try:
-        with tags(tag):
+    # By default a call to a server that has gone away is tried for minutes.
+    impatient = {settings.PREFECT_CLIENT_MAX_RETRIES: 1, settings.PREFECT_API_REQUEST_TIMEOUT: PATIENCE}
+    with settings.temporary_settings(set_defaults=impatient):
+        mark_crashed(filters.FlowRunFilter(tags={"all_": [record.tag]}))
+        try:
             yield
-    finally:
-        if not is_subflow:  # the flow that called us still needs the queues
-            flush_prefect_queues(timeout=10)
-        with suppress(httpx.HTTPError):
-            _wait_for_task_runs(record.flow_run_id, record.n_tasks)
+        finally:
+            if not is_subflow:  # the flow that called us still needs the queues
+                flush_prefect_queues(timeout=PATIENCE)
+            with suppress(httpx.HTTPError):
+                _wait_for_task_runs(record.flow_run_id, record.n_tasks)
 
 
 def check_server() -> None:

@@ -1,6 +1,7 @@
 """Every use of Prefect's and MLflow's undocumented parts. tests/test_services.py fails by name if one goes away."""
 
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,3 +45,10 @@ def create_mlflow_store(database: Path, artifacts: Path) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     SqlAlchemyStore(f"sqlite:///{database}", artifacts.as_uri()).engine.dispose()
+
+
+def keep_polling_through_outages() -> None:
+    """Prefect's runner ends after three failed polls, and takes the firing in hand with it."""
+    from prefect.runner import _scheduled_run_poller as poller
+
+    poller.critical_service_loop = partial(poller.critical_service_loop, consecutive=1_000_000)

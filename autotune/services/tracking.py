@@ -1,5 +1,6 @@
 """Prefect and the MLflow mirror, started when a run first has work and shared by the runs that follow it."""
 
+import os
 import threading
 from contextlib import ExitStack
 
@@ -32,6 +33,7 @@ class Tracking(ExitStack):
         """To the server of the flow that calls us, or the one that the user's settings name, or else to our own."""
         from prefect import get_client, runtime, settings
 
+        _bypass_proxy_for_loopback()
         if url := settings.PREFECT_API_URL.value():
             return url
         if runtime.flow_run.id:  # on Prefect's temporary server, which no setting names
@@ -42,3 +44,11 @@ class Tracking(ExitStack):
         changes = {settings.PREFECT_API_URL: url, settings.PREFECT_API_REQUEST_TIMEOUT: 180}
         self.enter_context(settings.temporary_settings(changes))
         return url
+
+
+def _bypass_proxy_for_loopback() -> None:
+    """Prefect's client would send even these requests to `http_proxy`."""
+    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+        hosts = list(filter(None, dict.fromkeys([*hosts, "127.0.0.1", "localhost"])))
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in hosts else ",".join(hosts)))
