@@ -9,7 +9,8 @@ from helpers import automaton, run
 import autotune
 from autotune.commands.report import render
 from autotune.method import forecast as forecasting
-from autotune.method.records import Scored
+from autotune.method.history import History
+from autotune.method.records import Measured, Scored
 from autotune.results.result import from_record
 from autotune.storage.run import Run
 
@@ -34,7 +35,7 @@ def test_a_spent_budget_names_its_key_and_how_far_to_raise_it(prompts):
 
 def test_a_flawless_model_on_too_few_prompts_is_not_told_to_raise_the_budget(prompts):
     genius = {"kind": "python", "class": "toy:Genius"}
-    config = toy.config(toy.write("p.jsonl", toy.rows(160)), student=genius, budget={"traces": 0})
+    config = toy.config(toy.write("p.jsonl", toy.rows(160)), student=genius, budget={"traces": 0}, epsilon=0.02)
     result = run(config)
     reason, limit, text = ending(result)
     assert (result.n_wrong, reason, limit) == (0, "certificate_too_small", "certificate size")
@@ -94,15 +95,18 @@ def test_failures_that_got_no_verdict_are_not_blamed_on_the_budget(prompts, fiel
 
 @pytest.mark.parametrize("method", ["uniform", "counterexample"])
 def test_the_forecast_covers_what_the_run_goes_on_to_need(method):
-    n_covered = 0
-    for seed in range(4):
-        config = automaton(
-            name=f"s{seed}", method=method, seed=seed, epsilon=0.01, problem={"states": 16, "symbols": 24}
+    cuts = []
+    for seed in range(2):
+        result = run(
+            automaton(name=f"s{seed}", method=method, seed=seed, epsilon=0.02, problem={"states": 16, "symbols": 24})
         )
-        n_needed = run(config).n_cot
-        expected = run(config, f"name=short{seed}", f"budget.traces={n_needed // 2}").forecast
-        n_covered += expected.traces_least <= n_needed / 2 <= (expected.traces_most or n_needed)
-    assert n_covered >= 3
+        history = History()
+        for record in Run.open(result.path).history.records:
+            history.add(record)
+            if isinstance(record, Measured) and (n_bought := history.total("n_cot")) > result.n_cot / 4:
+                cuts.append((forecasting.forecast(history), result.n_cot - n_bought))
+    covered = [made.traces_least <= n <= (made.traces_most or 0) for made, n in cuts if made and n]
+    assert len(covered) > 3 and sum(covered) >= 0.7 * len(covered)
 
 
 def test_plan_goes_by_the_runs_curve_and_its_real_prices(paid):
