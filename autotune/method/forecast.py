@@ -13,10 +13,10 @@ from autotune.method import certificate
 from autotune.method.history import History
 from autotune.types import Floats
 
-WINDOW = 4  # the fit takes the rounds since the run had this many times fewer replies
+WINDOW = 3  # the fit takes the rounds since the run had this many times fewer replies
 MIN_POINTS = 3
-SPREAD = 1.5  # standard errors of the slope, to either side
-MARGIN = 1.5  # and a factor on what is still needed, for a curve that bends
+SPREAD = 0.5  # standard errors of the slope, to either side
+MARGIN = 1.2  # and a factor on what is still needed, for a curve that bends
 LATE_LEARNER = 1000  # replies, before which a flat curve may still fall
 
 
