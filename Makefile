@@ -34,9 +34,11 @@ benchmark-speed: .venv/installed-dev
 benchmark-savings: .venv/installed
 	$(BIN)/python -m benchmarks.savings --data $(DATA)
 	$(BIN)/python -m benchmarks.ablation
+	$(BIN)/python -m benchmarks.forecast
 
 benchmark-operations: .venv/installed-dev
 	$(BIN)/python -m benchmarks.operations --data $(DATA)
+	$(BIN)/python -m benchmarks.firings --data $(DATA)
 	$(BIN)/python -m benchmarks.soak
 
 # PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take a CPU build: one that pip's

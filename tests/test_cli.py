@@ -99,6 +99,7 @@ def test_the_docs_commands_run(call, tiny_lm, server, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
     toy.write("train.jsonl", toy.rows(40))
     toy.write("new.jsonl", [{"question": "What is the number of kind 3?"}])
+    toy.write("test.jsonl", [row | {"topic": "t"} for row in toy.rows(3, start=100)])
     toy.write("responses.jsonl", [{"answer": "3", "response": "Answer: 3"}])
     ran = set()
     for arguments in (command for page in PAGES if page.name != "benchmarks.md" for command in commands_in(page)):

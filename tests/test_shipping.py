@@ -1,14 +1,18 @@
 """Reports and exports."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import openai
 import pytest
 import toy
-from helpers import automaton, run
+from helpers import ROOT, automaton, free_port, run, wait_until
 
 import autotune
 from autotune.commands.export import export_model, export_pyfunc, export_traces
@@ -56,6 +60,24 @@ def tuned(tiny_lm):
     return autotune.load(run(toy.config(toy.write("p.jsonl", rows), student=student, phases=1)).path)
 
 
+def served(prompts):
+    """By the manual's command, from the folder `merged`."""
+    [command] = re.findall(r"^transformers serve.*", (ROOT / "docs/serving.md").read_text(), re.MULTILINE)
+    arguments = command.replace("8000", str(port := free_port())).split()[1:]
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+    def ask(prompt):
+        assert process.poll() is None
+        with suppress(openai.APIConnectionError):
+            return client.chat.completions.create(model="merged", messages=[{"role": "user", "content": prompt}])
+
+    with subprocess.Popen([sys.executable, "-m", "transformers.cli.transformers", *arguments]) as process:
+        try:
+            return [wait_until(partial(ask, prompt)).choices[0].message.content for prompt in prompts]
+        finally:
+            process.kill()
+
+
 def test_exported_models_give_predicts_responses_and_trl_trains_on_the_traces(tuned, tiny_lm):
     import datasets
     import peft
@@ -76,6 +98,7 @@ def test_exported_models_give_predicts_responses_and_trl_trains_on_the_traces(tu
             assert tokenizer.decode(written, skip_special_tokens=True) == row["response"]
         assert f"{tuned.result.error_bound:.2%}" in Path(name, "README.md").read_text()
     assert autotune.audit("toy", replay=40).failures == []
+    assert served(prompts) == [row["response"] for row in expected]
 
     export_traces(tuned.run, Path("traces.jsonl"))
     traces = datasets.Dataset.from_json("traces.jsonl", cache_dir="cache")

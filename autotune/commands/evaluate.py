@@ -40,7 +40,7 @@ class Score:
 
 @dataclass(repr=False)
 class Evaluation(Score):
-    """Of the rows that the run has not trained on. docs/results.md explains each field."""
+    """Of the rows that the run has not trained on. docs/serving.md explains each field."""
 
     name: str
     file: str

@@ -63,7 +63,7 @@ def export(
     traces: str | Path | None = None,
     uncovered: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Write each of these that is given, and say what was written. docs/results.md describes them."""
+    """Write each of these that is given, and say what was written. docs/serving.md describes them."""
     if not (model or pyfunc or traces or uncovered) or (merged and not model) or (register and not pyfunc):
         raise InputError(
             "Give --model DIR [--merged], --pyfunc DIR [--register NAME], --traces FILE or --uncovered FILE."
