@@ -111,6 +111,8 @@ def test_a_gold_that_names_no_option_or_two_is_refused():
         ({"instruction": "Add 5 to it.", "input": "5", "output": "#### 1"}, "Add 5 to it.\n\n5"),
         ({"context": ["One.", "Two."], "question": "q", "answers": {"text": ["1", "1"]}}, "One.\nTwo.\n\nq"),
         ({"passage": "It is so.", "question": "It is so. Why?", "answer": 1}, "It is so. Why?"),
+        ({"instruction": "q", "output": "<think>Hm.</think>\n1"}, "q"),
+        ({"instruction": "q", "output": '{"reasoning": "Hm.", "answer": 1}'}, "q"),
         ({"premise": "p", "hypothesis": "h", "label": 1}, "p\n\nh"),
         ({"question": "q", "a": 5, "b": 6, "answer": 1}, "q"),
     ],

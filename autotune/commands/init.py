@@ -20,6 +20,7 @@ from autotune.method.bounds import most_wrong
 from autotune.method.certificate import look_delta
 from autotune.prompts.distinct import read_prompts
 from autotune.prompts.edition import open_sheet
+from autotune.prompts.sheet import Sheet
 from autotune.prompts.spill import Texts
 from autotune.storage import tables
 
@@ -81,36 +82,37 @@ def init(
     if (n := index["text_id"].n_unique()) < 3:
         raise InputError(f"{prompts} has {n} distinct prompts, and a run needs three at the very least. Add more.")
 
+    files |= {"answer": sheet.layout.answer} | ({} if sheet.layout.template else {"prompt": sheet.layout.prompt})
     values: dict[str, Any] = {"epsilon": certifiable(n) or 0.5, **draft, "budget": {"traces": min(1000, n)}}
-    values["prompts"] = (
-        files | ({} if sheet.layout.template else {"prompt": sheet.layout.prompt}) | {"answer": sheet.layout.answer}
-    )
-    keys = overridden({}, overrides)
-    wanted = keys.get("teacher", {})
-    has_traces = 2 * index["has_trace"].sum() > len(index) and not {"base_url", "model"} & wanted.keys()
-    if "reference" in keys:
-        values |= {"teacher": None, "budget": {}}
-    elif wanted.get("kind", "recorded" if has_traces else "openai") == "openai":
-        values["teacher"] = _SERVER | {"system": briefing(sheet, n)}
-        values["budget"]["usd"] = 5.0
+    values |= _source(sheet, n, overridden({}, overrides), has_traces=2 * index["has_trace"].sum() > len(index))
     values = overridden(values, overrides)
-    components = _components(values, destination)
-    shown = preview(components, tables.prompts_of(texts.whole(index.head(256))), sheet)
-
-    why = (
-        "the tightest that this many prompts certify with ease"
-        if certifiable(n)
-        else "this file is too small to certify it"
-    )
-    comments = _COMMENTS | {
-        "epsilon": "the target error" if "epsilon" in keys else f"the target error; {why}",
-        "path": f"{n:,} distinct prompts",
-    }
-    first_line = _FIRST_LINE.format(file=destination.name)
-    text = "\n".join([first_line, *(_commented(line, comments) for line in _lines(values))]) + "\n"
+    shown = preview(_components(values, destination), tables.prompts_of(texts.whole(index.head(256))), sheet)
+    text = _as_toml(values, destination.name, n)
     destination.parent.mkdir(parents=True, exist_ok=True)
     destination.write_text(text, encoding="utf-8")
     return Written(str(destination), text, shown, sheet.notes())
+
+
+def _source(sheet: Sheet, n_prompts: int, user_keys: Mapping[str, Any], has_traces: bool) -> dict[str, Any]:
+    """What takes the place of the recorded teacher and its budget, if anything does."""
+    if "reference" in user_keys:
+        return {"teacher": None, "budget": {}}
+    teacher = user_keys.get("teacher", {})
+    needs_server = not has_traces or {"base_url", "model"} & teacher.keys()
+    if teacher.get("kind", "openai" if needs_server else "recorded") != "openai":
+        return {}
+    budget = {"traces": min(1000, n_prompts), "usd": 5.0}
+    return {"teacher": _SERVER | {"system": briefing(sheet, n_prompts)}, "budget": budget}
+
+
+def _as_toml(values: Mapping[str, Any], file_name: str, n_prompts: int) -> str:
+    comments = _COMMENTS | {"path": f"{n_prompts:,} distinct prompts", "epsilon": "the target error"}
+    if not (usual := certifiable(n_prompts)):
+        comments["epsilon"] += "; this file is too small to certify it"
+    elif values["epsilon"] == usual:
+        comments["epsilon"] += "; the tightest that this many prompts certify with ease"
+    lines = [_FIRST_LINE.format(file=file_name), *(_commented(line, comments) for line in _lines(values))]
+    return "\n".join(lines) + "\n"
 
 
 def _components(values: Mapping[str, Any], destination: Path) -> Components:
@@ -128,7 +130,6 @@ def certifiable(n_prompts: int) -> float | None:
 
 
 def _lines(values: Mapping[str, Any]) -> Iterator[str]:
-    """As TOML."""
     sections = {name: value for name, value in values.items() if isinstance(value, Mapping)}
     yield from _pairs({key: value for key, value in values.items() if key not in sections})
     for name, section in sections.items():

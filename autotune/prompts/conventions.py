@@ -6,11 +6,12 @@ from typing import get_args
 
 import polars as pl
 
-from autotune.config.prompts import AnswerForm
+from autotune.config.prompts import AnswerForm, Prompts
+from autotune.config.verifier import VerifierConfig
 from autotune.errors import InputError
 from autotune.prompts.cells import Cells
 from autotune.prompts.formats.rows import JSON_PREFIX
-from autotune.prompts.golds import COMMA_NUMBER, Golds
+from autotune.prompts.golds import COMMA_NUMBER, Golds, verifier_if_chosen
 from autotune.prompts.layout import Layout
 from autotune.prompts.options import letter_of, options_of
 from autotune.protocols import Verifier
@@ -19,8 +20,20 @@ _EITHER_MARK = r"^[^0-9]*[1-9][0-9]{0,2}[.,][0-9]{3}(?:[^0-9.,]|$)"  # 2,125 and
 _POINT_NUMBER = r"^[-+−]?[€$£]?(?:[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.[0-9]+)?(?: ?[%€]| \pL+)?$"
 
 
-def answer_form(cells: Cells, layout: Layout, verifier: Verifier | None) -> tuple[AnswerForm | None, bool]:
-    """The way of naming an option that fits the most gold answers, if any fits one, and whether it fits all."""
+def with_conventions(cells: Cells, layout: Layout, keys: Prompts, verifier: VerifierConfig, needs_gold: bool) -> Layout:
+    """What the user's keys say, and otherwise what the gold answers show."""
+    form, has_golds = keys.answer_is, layout.answer and needs_gold
+    if layout.options and has_golds and not form:
+        form = _answer_form(cells, layout, verifier_if_chosen(verifier))
+        if form == "text" and verifier.kind not in (None, "choice"):  # this verifier judges the text itself
+            form = None
+    is_numeric = has_golds and not layout.options and verifier.kind in (None, "number", "math")
+    decimal = keys.decimal or (_decimal_mark(cells, layout) if is_numeric else ".")
+    return replace(layout, answer_is=form if layout.options else None, decimal=decimal)
+
+
+def _answer_form(cells: Cells, layout: Layout, verifier: Verifier | None) -> AnswerForm | None:
+    """The way of naming an option that fits the most gold answers, if any fits one."""
     forms: tuple[AnswerForm, ...] = get_args(AnswerForm)
     golds = Golds(cells, replace(layout, answer_is=None), verifier, required=True)
     fits, n_rows, do_differ = Counter[AnswerForm](), 0, False
@@ -32,7 +45,7 @@ def answer_form(cells: Cells, layout: Layout, verifier: Verifier | None) -> tupl
                 fits.update(form for form in forms if letters[form])
                 do_differ |= letters["text"] != (letters["index"] or letters["position"])
     if not fits:
-        return None, False
+        return None
     best = max(forms, key=fits.__getitem__)  # the first of equals
     if best == "text" and do_differ and n_rows in (fits["index"], fits["position"]):
         raise InputError(
@@ -40,11 +53,11 @@ def answer_form(cells: Cells, layout: Layout, verifier: Verifier | None) -> tupl
             'Set prompts.answer_is to "text", "index" (from 0) or "position" (from 1).'
         )
     if best == "text" and n_rows < sum(map(len, cells.pages)):  # the other rows' answers are text, so these stay so
-        return None, False
-    return best, fits[best] == n_rows
+        return None
+    return best
 
 
-def decimal_mark(cells: Cells, layout: Layout) -> str:
+def _decimal_mark(cells: Cells, layout: Layout) -> str:
     """A comma where the gold answers are numbers that only make sense with one."""
     raw = pl.concat(
         [page.raw(layout.answer).filter(page.raw(layout.answer).str.len_bytes() < 64) for page in cells.pages]

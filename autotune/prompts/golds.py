@@ -1,10 +1,13 @@
 """A page's gold answers and recorded traces."""
 
 import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from autotune.config.verifier import VerifierConfig
 from autotune.prompts.cells import NESTED, Cells, Page, as_text, nulls, only_where, parsed, without_nulls
 from autotune.prompts.chats import read_chat
 from autotune.prompts.formats.rows import JSON_PREFIX, fold
@@ -12,8 +15,10 @@ from autotune.prompts.layout import Layout
 from autotune.prompts.names import SEVERAL_TRACES
 from autotune.prompts.options import SCORES, letter_of, options_of
 from autotune.protocols import Verifier
+from autotune.verifiers import build_verifier
 from autotune.verifiers.extract import extract, stated
 from autotune.verifiers.json_answers import canonical, json_answer
+from autotune.verifiers.thinking import without_thinking
 
 # Patterns for polars, which tests a whole column at once.
 _MARKED = r"####|\\boxed"  # a cell that marks its final answer
@@ -21,6 +26,10 @@ _SAYS_ANSWER = r"(?i)\banswer(?:\**:| is\b)|<answer>|<tool_call>"
 _FINAL_NUMBER = r"(?:^|\s)#### *([-$]?[0-9][0-9,./]*)$"  # how a GSM8K solution ends: "... #### 1,200"
 _ONLY_THE_ANSWER = r"^(?:####|\$?\\boxed\{[^\n]*\}\$?$)"  # no working before it: "#### 18", "$\boxed{18}$"
 COMMA_NUMBER = r"^[-+−]?[€$£]?(?:[0-9]+|[1-9][0-9]{0,2}(?:[. \u00a0\u202f][0-9]{3})+)(?:,[0-9]+)?(?: ?[%€]| \pL+)?$"
+
+
+def verifier_if_chosen(settings: VerifierConfig) -> Verifier | None:
+    return build_verifier(settings, Path.cwd()) if settings.kind else None
 
 
 class Golds:
@@ -98,7 +107,7 @@ class Golds:
         may_state_one = is_marked
         if self.required and not self.layout.is_format_1:
             may_state_one |= cells.str.contains(_SAYS_ANSWER) & ~cells.str.contains(r"^[\[{]")
-        found = _stated_answers(cells, may_state_one, lambda cell: _given_json(cell) or stated(cell))
+        found = _stated_answers(cells, may_state_one, _marked_answer)
         is_worked = found.is_not_null() & ~cells.str.contains(_ONLY_THE_ANSWER)
         return found.fill_null(only_where(~is_marked, cells)), only_where(is_worked, cells)
 
@@ -110,9 +119,7 @@ class Golds:
             return _stated_answers(cells, cells.is_not_null(), stated).fill_null(
                 only_where(~cells.str.contains(r"\s"), cells)
             )
-        found = _stated_answers(
-            cells, cells.is_not_null(), lambda cell: _given_json(cell) or stated(cell) or (extract(cell) and cell)
-        )
+        found = _stated_answers(cells, cells.is_not_null(), lambda cell: _marked_answer(cell) or _bare_answer(cell))
         return found if self.required else found.fill_null(cells)
 
     def _traces(self, page: Page, replies: pl.Series | None) -> pl.Series:
@@ -157,14 +164,20 @@ def _as_lists(texts: pl.Series) -> pl.Series:
     return texts.to_frame("text").select(pl.when(pl.col("text").is_not_null()).then(pl.concat_list("text"))).to_series()
 
 
-def _given_json(text: str) -> str | None:
-    """A tool call, or an object or array that is all of a reply or ends it."""
-    if not text.endswith(("}", "]", "```", "</tool_call>")) or not (found := json_answer(text)):
-        return None
-    return found if found.startswith(("{", "[")) and '"' in found and canonical(found) else None
+def _marked_answer(text: str) -> str | None:
+    """It may be a tool call, or an object or array that ends the text. An object's `answer` is a short answer."""
+    value = json_answer(text) if text.endswith(("}", "]", "```", "</tool_call>")) else None
+    if value and value.startswith(("{", "[")) and '"' in value and (spelled := canonical(value)):
+        has_field = "answer" in json.loads(spelled)
+        return (stated(value) or value) if has_field else value
+    return stated(text)
 
 
-def _stated_answers(cells: pl.Series, may_state_one: pl.Series, find: Any) -> pl.Series:
+def _bare_answer(text: str) -> str | None:
+    return without_thinking(text).strip() if extract(text) else None
+
+
+def _stated_answers(cells: pl.Series, may_state_one: pl.Series, find: Callable[[str], str | None]) -> pl.Series:
     """The answer that each cell states, or null. Only cells without the usual ending need a Python loop."""
     answers = cells.str.extract(_FINAL_NUMBER)
     others = (may_state_one & answers.is_null()).arg_true()

@@ -30,7 +30,10 @@ def option_columns(names: Sequence[str]) -> tuple[str, ...]:
             series.setdefault(found["stem"], {})[found["label"]] = name
     for columns in series.values():
         labels = "".join(sorted(columns))
-        if len(labels) > 1 and any(order.startswith(labels) for order in ("abcdefghij", "0123456789", "123456789")):
+        fewest = 4 if "a" in columns.values() else 2  # a, b and c are as often the terms of a sum
+        if len(labels) >= fewest and any(
+            order.startswith(labels) for order in ("abcdefghij", "0123456789", "123456789")
+        ):
             return tuple(columns[label] for label in labels)
     return ()
 

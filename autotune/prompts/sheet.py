@@ -15,10 +15,10 @@ from autotune.errors import InputError
 from autotune.prompts import names
 from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.cells import Page, nulls, read_cells
-from autotune.prompts.conventions import answer_form, decimal_mark
+from autotune.prompts.conventions import with_conventions
 from autotune.prompts.formats.reading import Reading
 from autotune.prompts.formats.rows import fold
-from autotune.prompts.golds import Golds
+from autotune.prompts.golds import Golds, verifier_if_chosen
 from autotune.prompts.layout import Columns, Layout, question_layout, with_answer_columns
 from autotune.prompts.questions import questions_of
 from autotune.protocols import Verifier
@@ -66,8 +66,12 @@ class Sheet:
         return question_layout(self.columns, self.settings, self.like) if has_prompt else Layout()
 
     @cached_property
+    def _with_answer_columns(self) -> Layout:
+        return with_answer_columns(self.columns, self.question, self.like, self.with_traces)
+
+    @cached_property
     def layout(self) -> Layout:
-        layout = with_answer_columns(self.columns, self.question, self.like, self.with_traces)
+        layout = self._with_answer_columns
         if self.needs_gold and not (layout.answer or layout.trace or self._has_replies()):
             self.columns.refuse("answer", "has no column that looks like the answer")
         if self.like and self.like.decimal and layout.answer == self.like.answer:
@@ -75,7 +79,7 @@ class Sheet:
                 layout, answer_is=self.like.answer_is if layout.options else None, decimal=self.like.decimal
             )
         elif not layout.is_format_1:
-            layout = self._with_conventions(layout)
+            layout = with_conventions(self.cells, layout, self.settings, self.verifier, self.needs_gold)
         self.columns.find("group")
         unused = [] if layout.is_format_1 else self.columns.unused()
         doubtful = list(filter(self.columns.may_be_asked, unused))
@@ -85,10 +89,8 @@ class Sheet:
 
     def gold_column(self) -> str | None:
         """For a file that need not have one."""
-        if "layout" in self.__dict__:
-            return self.layout.answer
         with suppress(InputError):  # several could be it
-            return with_answer_columns(self.columns, self.question, self.like, False).answer
+            return self._with_answer_columns.answer
         return None
 
     @property
@@ -97,36 +99,14 @@ class Sheet:
         return bool(self.verifier.function) and self.layout.answer == "target" and not self.layout.is_format_1
 
     def _has_replies(self) -> bool:
-        has_prompt = self.question.prompt
-        is_as_before = self.like and self.like.prompt and not self.like.answer and not self.like.trace
-        return bool(is_as_before) or (
-            bool(has_prompt) and any(self.questions(page)["reply"].count() for page in self.cells.pages)
-        )
-
-    def _with_conventions(self, layout: Layout) -> Layout:
-        keys, kind = self.settings, self.verifier.kind
-        form, has_golds = keys.answer_is, layout.answer and self.needs_gold
-        if layout.options and has_golds and not form:
-            form, fits_all = answer_form(self.cells, layout, self._named_verifier())
-            if (
-                len(layout.options) > 1
-                and not (fits_all and form in ("label", "text"))
-                and len(layout.options[0]) == 1
-                and (not form or layout.options[0] == "a")
-            ):
-                self.columns.taken -= set(layout.options)  # a and b are as often the terms of a sum
-                layout, form = replace(layout, options=[]), None
-            elif form == "text" and kind not in (None, "choice"):  # this verifier judges the text itself
-                form = None
-        is_numeric = has_golds and not layout.options and kind in (None, "number", "math")
-        decimal = keys.decimal or (decimal_mark(self.cells, layout) if is_numeric else ".")
-        return replace(layout, answer_is=form if layout.options else None, decimal=decimal)
+        if self.like and self.like.prompt and not (self.like.answer or self.like.trace):  # as the run has found before
+            return True
+        return bool(self.question.prompt) and any(self.questions(page)["reply"].count() for page in self.cells.pages)
 
     def questions(self, page: Page) -> pl.DataFrame:
         if not (self.question.prompt or self.question.template):
             return pl.DataFrame({"prompt": [""] * len(page), "is_chat": False, "reply": nulls(len(page))})
-        layout = self.__dict__.get("layout", self.question)
-        return questions_of(page, layout, self.cells)
+        return questions_of(page, self.question, self.cells)
 
     def inputs(self) -> list[Input]:
         pages = map(self.questions, self.cells.pages)
@@ -147,12 +127,9 @@ class Sheet:
             group=page.text(self.columns.find("group")).str.strip_chars(),
         )
 
-    def _named_verifier(self) -> Verifier | None:
-        return build_verifier(self.verifier, Path.cwd()) if self.verifier.kind else None
-
     def sample_of_golds(self) -> list[str]:
         """The first of each page, which show what is usual, and distinct ones of each form, which show what is not."""
-        golds, found = Golds(self.cells, self.layout, self._named_verifier(), self.needs_gold), []
+        golds, found = Golds(self.cells, self.layout, verifier_if_chosen(self.verifier), self.needs_gold), []
         for page in self.cells.pages:
             replies = None if self.layout.answer else self.questions(page)["reply"]
             own = golds.of(page, replies)[0].drop_nulls()
