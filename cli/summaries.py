@@ -37,8 +37,10 @@ def listing(runs: Sequence["Result | Damaged"]) -> str:
 
 
 def _state(run: "Result") -> str:
-    if run.is_running or failed_firing(run):
-        return "at work" if run.is_running else "firing failed"
+    if run.is_running:
+        return "at work"
+    if failed_firing(run):
+        return "firing failed" if run.last_firing and run.last_firing.failure else "not served"
     if run.stop_reason == "certified":
         return "certified" if run.certified else "needs resume"
     return f"stopped: {run.limit}" if run.stop_reason else "unfinished"
@@ -116,9 +118,12 @@ def new_config(written: "Written") -> str:
 
 
 def estimate(plan: "Estimate") -> str:
+    limit = (
+        "the run stops as soon as it is certified" if plan.traces_most else "it is certified, or its budget is spent"
+    )
     rows = [
         ("prompts", f"{plan.n_prompts:,}: {sides(plan)}"),
-        ("traces", f"from {plan.traces_least:,} to {plan.traces_most:,}: the run stops as soon as it is certified"),
+        ("traces", f"from {plan.traces_least:,} to {plan.traces_most:,}: {limit}"),
         ("time", f"roughly {duration(plan.seconds_most)} for all, screening {plan.screened_per_second:,.1f} a second"),
     ]
     if plan.forecast:
@@ -127,7 +132,8 @@ def estimate(plan: "Estimate") -> str:
         rows.append(
             ("money", f"up to {dollars(plan.usd_most)}, at ${plan.usd_per_trace:.5f} a trace {plan.price_basis}")
         )
-    lines = [f"{plan.name} is ready to run: {plan.method}, to a certified {percent(plan.epsilon)}."]
+    state = "is ready to run" if plan.traces_most else "would buy nothing"
+    lines = [f"{plan.name} {state}: {plan.method}, to a certified {percent(plan.epsilon)}."]
     lines += [f"  {name:8} {text}" for name, text in rows] + ["", one_row(plan.preview), *plan.notes]
     if pilot := plan.pilot:
         for reply in pilot["replies"]:

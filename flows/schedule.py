@@ -30,7 +30,7 @@ def firing(config: str, home: str, overrides: list[str] | None = None, name: str
         name = load_config(config, overrides or ()).name
     except InputError:  # which `run` raises again
         name = name or Path(config).stem
-    with recording(Path(home), name) as record:
+    with recording(Path(home), name, is_served=True if lock else None) as record:
         set_aside = SetAside(record.n_set_aside)
         result = autotune.run(config, overrides or (), set_aside=set_aside)
         record.n_set_aside, record.set_aside = len(set_aside.faults), set_aside.lines()[:MAX_LISTED]

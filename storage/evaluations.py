@@ -12,7 +12,9 @@ from autotune.files import atomic
 
 def save(run_folder: Path, members: Sequence[int], evaluation: dict[str, Any]) -> None:
     """The same model on the same rows, broken down in the same way, is one evaluation."""
-    name = hashlib.sha256(json.dumps([members, evaluation["digest"], list(evaluation["by"])]).encode()).hexdigest()[:16]
+    name = hashlib.sha256(json.dumps([members, evaluation["digest"], evaluation["by_column"]]).encode()).hexdigest()[
+        :16
+    ]
     with atomic(run_folder / "evaluations" / f"{name}.json") as temporary:
         temporary.write_text(json.dumps(evaluation | {"model": members}))
 

@@ -21,6 +21,7 @@ class Firing:
     started_at: str
     state: Literal["running", "completed", "failed"] = "running"
     failure: str | None = None
+    is_served: bool | None = None  # by `autotune schedule`, now; None for a deployment of the user's own
     n_set_aside: int = 0  # rows that could not be used
     set_aside: list[str] = field(default_factory=list)  # the first of them, each with its place and fault
 
@@ -36,6 +37,8 @@ def last_firing(home: Path, name: str) -> Firing | None:
         was_held, firing = is_held(path.with_suffix(".lock")), Firing(**json.loads(path.read_text()))
         if firing.state == "running" and not was_held and not is_held(path.with_suffix(".lock")):
             firing.state, firing.failure = "failed", "Its process was killed, or ran out of memory."
+        if firing.is_served is not None:
+            firing.is_served = is_held(serving_lock(home, name))
         return firing
     return None
 
@@ -48,10 +51,10 @@ def without_a_run(home: Path, run_names: Collection[str]) -> Iterator[tuple[str,
 
 
 @contextmanager
-def recording(home: Path, name: str) -> Iterator[Firing]:
+def recording(home: Path, name: str, is_served: bool | None) -> Iterator[Firing]:
     """The block is a firing. Until it says otherwise, the rows that were set aside before still are."""
     before, path = last_firing(home, name) or Firing(""), _path(home, name)
-    firing = Firing(timestamp(), n_set_aside=before.n_set_aside, set_aside=before.set_aside)
+    firing = Firing(timestamp(), is_served=is_served, n_set_aside=before.n_set_aside, set_aside=before.set_aside)
     with filelock.FileLock(path.with_suffix(".lock")):
         _write(path, firing)
         try:
@@ -62,6 +65,10 @@ def recording(home: Path, name: str) -> Iterator[Firing]:
             raise
         finally:
             _write(path, firing)
+
+
+def serving_lock(home: Path, name: str) -> Path:
+    return home / "schedules" / f"{name}.lock"
 
 
 def forget(home: Path, name: str) -> None:

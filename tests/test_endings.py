@@ -125,3 +125,10 @@ def test_the_report_opens_with_the_setting_and_shows_which_kinds_fail():
     assert all(words in opening for words in ("toy:Memory", "recorded", "p.jsonl", "100% error", "from 20", "Raise it"))
     assert kinds.index("by task") < kinds.index("rare") < kinds.index("&lt;b&gt;usual")
     assert "Ranks" not in page and "err_j" not in page and "standalone" not in page
+
+
+def test_the_forecast_does_not_run_across_a_change_that_moved_the_error(prompts):
+    config = toy.config(prompts, epsilon=0.03, weak_size=4)
+    assert run(config, "budget.traces=40").forecast
+    toy.write(prompts, toy.rows(3000) + toy.rows(3000, start=3000, kinds=range(40, 100)))
+    assert run(config, "budget.traces=41").forecast is None

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -13,6 +14,7 @@ from helpers import run
 from scipy.stats import beta
 
 import autotune
+from autotune.commands.writing import write_rows
 from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.storage.run import Run
 
@@ -40,7 +42,7 @@ def test_the_error_on_a_file_with_trained_rows_apart(wrong, call):
     assert (found["trained_on"]["n"], found["trained_on"]["error"]) == (4, 0)
     assert found["by"]["h1"]["n_wrong"] == sum(i % 2 for i in wrong)
     assert pl.read_parquet("f.parquet")["id"].to_list() == wrong
-    assert "rows it was trained on" in call("evaluate", "toy", "new.jsonl", "--by", "half")[1]
+    assert "\ntrained on" in call("evaluate", "toy", "new.jsonl", "--by", "half")[1]
 
     mirror = MlflowMirror()
     parent = mirror.find(Run.open("toy"))
@@ -67,6 +69,10 @@ def test_predictions_keep_their_columns_and_grade_truthfully(wrong, call, form, 
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(out.encode())))
     graded = json.loads(call("grade", "-" if form == "piped" else form, "--json")[1])
     assert [i for i, row in enumerate(graded) if row["outcome"] != "correct"] == wrong
+    if form != "piped":
+        assert autotune.evaluate("toy", form, track=False).n_wrong == len(wrong)
+        call("predict", "toy", form, "-o", "again.jsonl")
+        assert sum(row["outcome"] != "correct" for row in autotune.grade("again.jsonl")) == len(wrong)
 
 
 def test_predictions_with_no_gold_are_not_graded_against_themselves(wrong, call):
@@ -74,5 +80,19 @@ def test_predictions_with_no_gold_are_not_graded_against_themselves(wrong, call)
     call("predict", "toy", "bare.jsonl", "-o", "p.csv")
     status, _, message = call("grade", "p.csv")
     assert status == 2 and "autotune evaluate" in message
+    answers = autotune.load("toy").predict([row["question"] for row in NEW])
+    for judge in (autotune.grade, partial(autotune.evaluate, "toy")):
+        with pytest.raises(autotune.InputError):
+            judge(answers)
     first = next(csv.DictReader(Path("p.csv").read_text("utf-8-sig").splitlines(keepends=True)))
     assert (first["note"], first["n"]) == ("'=1+1", "-5")
+    write_rows([{"gold": "-x", "prompt": "q", "answer": "-x", "response": "Answer: -x"}], Path("p.csv"))
+    assert autotune.grade("p.csv")[0]["outcome"] == "correct"
+
+
+def test_rows_that_were_screened_and_left_do_not_narrow_the_bound():
+    rote = {"kind": "python", "class": "toy:Rote"}
+    rows = [row | {"answer": "none"} if i % 2 else row for i, row in enumerate(toy.rows(1000))]  # half are easy
+    run(toy.config(toy.write("p.jsonl", rows), student=rote, epsilon=0.2, weak_size=250), "budget.traces=250")
+    found = autotune.evaluate("toy", "p.jsonl", track=False)
+    assert found.error < 0.4 < found.unseen.error < 0.6 and found.error_bound > 0.5

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -53,6 +54,30 @@ def test_a_few_bad_new_rows_are_set_aside_and_many_are_not(fire, prompts):
         fire()
 
 
+def test_bad_rows_that_were_accepted_do_not_block_the_firing_after_a_crash(fire, prompts, monkeypatch):
+    fire()
+    append(prompts, *toy.rows(500, start=5000), *[{"answer": "1"}] * 45)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(toy.Memory, "generate", lambda self, prompts: 1 / 0)
+        fire()
+    fire()
+    assert autotune.status("toy").last_firing.n_set_aside == 45
+
+
+def test_a_half_written_file_stops_a_firing_and_a_shortened_one_can_be_restored(fire, prompts):
+    fire()
+    whole = prompts.read_text()
+    prompts.write_text(whole[: len(whole) // 8].rstrip("\n}"))
+    with pytest.raises(InputError, match="may be half written"):
+        fire()
+    toy.write(prompts, toy.rows(380))
+    fire()
+    assert Run.open("toy").history.edition.enlarged_from < 1
+    prompts.write_text(whole)
+    fire()
+    assert autotune.status("toy").n_prompts == 3000 and autotune.audit("toy").failures == []
+
+
 def test_status_leads_with_a_firing_that_failed_or_was_killed(fire, prompts, home, call):
     prompts.rename("away")
     with pytest.raises(InputError):
@@ -68,6 +93,10 @@ def test_status_leads_with_a_firing_that_failed_or_was_killed(fire, prompts, hom
     assert "firing failed" in call("status")[1]
     (home / "schedules/toy.firing.json").write_text('{"started_at": "2027-01-01T02:00:00+00:00"}')
     assert "was killed" in autotune.status("toy").last_firing.failure
+    (home / "schedules/toy.firing.json").write_text(
+        '{"started_at": "2027-01-01", "state": "completed", "is_served": true}'
+    )
+    assert "not served" in call("status")[1]
 
 
 def test_status_shows_whether_a_process_is_at_work(prompts):
@@ -88,6 +117,10 @@ def test_a_listing_parses_no_stopped_run_and_notices_a_change(prompts, home, mon
         patch.setattr(listing, "Run", None)
         assert [(result.n_cot, result.other_runs) for result in autotune.status()] == [(20, ["toy"]), (20, ["copy"])]
     assert run(toy.config(prompts)) == autotune.status()[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(listing, "from_record", lambda run: replace(first, certified=True))
+        listing.remember(Run.open(home / "runs/copy"))
+    assert autotune.audit("copy").failures[0]["file"] == "result.json"
     next(Path(first.path).glob("steps/*-queried/record.parquet")).write_bytes(b"x")
     assert "damaged" in autotune.status()[1].damage
 

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 import toy
 from helpers import ROOT, rows_of, run
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotune
@@ -20,7 +20,7 @@ from autotune.commands.init import init
 from autotune.config.loading import load_config
 from autotune.errors import InputError, RunWarning
 from autotune.prompts import spill
-from autotune.prompts.identifiers import canonical_ids, canonical_texts, hashes
+from autotune.prompts.identifiers import canonical_ids, hashes, text_ids
 from autotune.storage.run import Run
 
 CASES = ROOT / "tests/cases/files"
@@ -249,9 +249,16 @@ def test_a_file_that_does_not_fit_in_memory_gives_the_same_run(monkeypatch):
     assert spilled.record == whole.record and spilled.table("pool").equals(whole.table("pool"))
 
 
-@given(st.lists(st.text(' \t\n\x0b\x1c12aZé.?"}\\n', max_size=12), min_size=1))
-def test_the_quick_way_to_a_spellings_name_agrees_with_the_general_one(texts):
-    assert canonical_ids(pl.Series(texts), True).equals(hashes(canonical_texts(pl.Series(texts))))
+@given(st.lists(st.text(' \t\n\x0b\x1c\x85\u200b\u00a0\u202f12aZe\u0301ßﬁ.?。"}\\n', max_size=12), min_size=1))
+@settings(max_examples=300)
+def test_prompts_have_the_names_that_their_plain_definitions_give(texts):
+    texts, spacing, ends = pl.Series(texts), r"(?:[\s\u200b]|\\[NRT])+", ".?!:;,。、؟۔।‽"
+    stored = texts.str.strip_chars().str.replace_all("[\u00a0\u202f]", " ").str.normalize("NFC")
+    folded = texts.str.normalize("NFKC").str.to_uppercase()
+    for _ in range(2):
+        folded = folded.str.replace_all(f"([0-9]){spacing}([0-9])", "${1}_${2}")
+    folded = folded.str.replace_all(spacing, "").str.replace_all(rf'[{ends}]+"\}}', '"}').str.strip_chars_end(ends)
+    assert text_ids(texts).equals(hashes(stored)) and canonical_ids(texts, True).equals(hashes(folded))
 
 
 @pytest.mark.parametrize(

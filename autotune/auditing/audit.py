@@ -18,6 +18,7 @@ from autotune.files import digest, digests
 from autotune.homes import home
 from autotune.method.records import Configured, code_of
 from autotune.prompts.identifiers import canonical_ids
+from autotune.results.home import is_listed_truly
 from autotune.results.notes import RENEWED
 from autotune.services.mlflow_contents import points_of
 from autotune.services.mlflow_mirror import MlflowMirror
@@ -55,6 +56,8 @@ def audit(run: str | Path, replay: int = 0, run_code: bool = False, mlflow: bool
             report.failures.append({"file": "steps", "rule": str(error)})
         else:
             _rework(whole.journal, report, replay, run_code)
+    if not report.failures and not is_listed_truly(Run.open(path)):
+        report.failures.append({"file": "result.json", "rule": "it must be the record's result: delete it"})
     if report.failures:
         report.unchecked.append("whatever comes after the first broken rule")
     elif mlflow:

@@ -1,13 +1,14 @@
 """A run's model on the user's own file."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from autotune.commands.grade import refuse_own_answers
 from autotune.commands.load import Tuned, load, with_columns
 from autotune.commands.writing import require_writable, write_rows
 from autotune.config.given_rows import as_file
@@ -16,13 +17,14 @@ from autotune.method.bounds import lower_bound, upper_bound
 from autotune.method.records import Trained
 from autotune.predictor import Prediction, Predictor
 from autotune.prompts.distinct import check_golds
+from autotune.prompts.enlarging import used_prompts
 from autotune.prompts.identifiers import canonical_ids, digest_of, hashes, text_ids
 from autotune.prompts.sheet import Sheet
 from autotune.results.wording import at_most, percent, printable, table
 from autotune.services.mlflow_mirror import MlflowMirror
 from autotune.storage import evaluations, tables
 from autotune.storage.run import Run
-from autotune.types import Progress, Prompt, silent
+from autotune.types import Bools, Ints, Progress, Prompt, silent
 from autotune.verifiers.grader import Grader
 
 
@@ -47,6 +49,8 @@ class Evaluation(Score):
     digest: str
     delta: float
     trained_on: Score
+    unseen: Score
+    by_column: str | None
     by: dict[str, Score] = field(default_factory=dict)
     in_mlflow: bool = False
     notes: list[str] = field(default_factory=list)
@@ -55,8 +59,9 @@ class Evaluation(Score):
         return asdict(self)
 
     def __repr__(self) -> str:
-        scores = {"all new rows": self, **{f"  {value[:40]}": score for value, score in self.by.items()}}
-        scores |= {"rows it was trained on": self.trained_on} if self.trained_on.n else {}
+        scores = {"not trained on": self, **{f"  {value[:40]}": score for value, score in self.by.items()}}
+        scores |= {"never met": self.unseen} if self.unseen.n < self.n else {}
+        scores |= {"trained on": self.trained_on} if self.trained_on.n else {}
         rows = [
             (
                 name,
@@ -86,44 +91,75 @@ def evaluate(
         if failures:
             require_writable(Path(failures), path)
         sheet = tuned.sheet(path)
-    column = sheet.cells.named(by) if by else None
-    if by and not column:
-        raise InputError(f"{sheet.path} has no column {by!r}. Its columns are: {sheet.cells.listed()}.")
-    rows = _labelled_rows(tuned, sheet)
+    groups, rows = _groups(sheet, by), _labelled_rows(tuned, sheet)
     prompts, predictor = tables.prompts_of(rows), tuned.predictor
     predictions, is_wrong = _judged(predictor, prompts, progress)
-    was_wrong = _judged(predictor.untrained(), prompts, progress)[1]
+    refuse_own_answers(
+        sheet, [(row["answer"], prompt.answer) for row, prompt in zip(predictions, prompts, strict=True)]
+    )
+    score = partial(_score, is_wrong, _judged(predictor.untrained(), prompts, progress)[1], tuned.run.config.delta)
 
-    def score(indices: Sequence[int]) -> Score:
-        n, n_wrong, delta = len(indices), sum(is_wrong[i] for i in indices), tuned.run.config.delta
-        if not n:
-            return Score(0, 0, None, None, None, None)
-        bounds = lower_bound(n_wrong, n, delta), upper_bound(n_wrong, n, delta)
-        return Score(n, n_wrong, n_wrong / n, *bounds, sum(was_wrong[i] for i in indices) / n)
-
-    is_known = canonical_ids(rows["prompt"], True).is_in(_trained_on(tuned.run).implode())
-    new, groups = (~is_known).arg_true().to_list(), defaultdict(list)
-    values = pl.concat(page.text(column) for page in sheet.cells.pages).fill_null("")
-    for i in new if column else ():
-        groups[values[i]].append(i)
+    ids = canonical_ids(rows["prompt"], True)
+    is_trained_on = ids.is_in(_trained_on(tuned.run).implode()).to_numpy()
+    is_unseen = ~is_trained_on & ~_is_screened(tuned.run, rows["prompt"])
     evaluation = Evaluation(
-        **vars(score(new)),
+        **vars(score(~is_trained_on)),
         name=tuned.run.config.name,
         file=sheet.path.name,
         digest=digest_of(text_ids(rows["prompt"]), hashes(rows["answer"].fill_null(""))),
         delta=tuned.run.config.delta,
-        trained_on=score(is_known.arg_true().to_list()),
-        by={value: score(groups[value]) for value in sorted(groups)},
+        trained_on=score(is_trained_on),
+        unseen=score(is_unseen),
+        by_column=by,
+        by={value: score(own[~is_trained_on[own]]) for value, own in groups.items() if not is_trained_on[own].all()},
         notes=sheet.cells.reading.notes,
     )
-    if n_repeats := len(new) - text_ids(rows["prompt"].gather(new)).n_unique():
+    _allow_for_screening(evaluation)
+    if n_repeats := evaluation.n - text_ids(rows["prompt"].filter(~is_trained_on)).n_unique():
         evaluation.notes.append(f"{n_repeats:,} rows repeat a prompt, so the interval is narrower than it should be.")
     if failures:
         answered = with_columns(sheet, predictions)
-        wrong = [row | {"trained_on": is_known[i]} for i, row in enumerate(answered) if is_wrong[i]]
+        wrong = [answered[i] | {"trained_on": bool(is_trained_on[i])} for i in np.flatnonzero(is_wrong)]
         evaluation.notes.append(f"{write_rows(wrong, Path(failures)):,} failures are in {failures}.")
     evaluation.in_mlflow = _record(tuned, evaluation, track)
     return evaluation
+
+
+def _groups(sheet: Sheet, by: str | None) -> dict[str, Ints]:
+    """The rows that have each value of a column."""
+    if not by:
+        return {}
+    if not (column := sheet.cells.named(by)):
+        raise InputError(f"{sheet.path} has no column {by!r}. Its columns are: {sheet.cells.listed()}.")
+    values = pl.concat(page.text(column) for page in sheet.cells.pages).fill_null("").to_frame("value")
+    groups = values.with_row_index().group_by("value").agg("index").sort("value")
+    return {value: np.array(rows) for value, rows in groups.iter_rows()}
+
+
+def _score(is_wrong: Bools, was_wrong: Bools, delta: float, rows: Bools | Ints) -> Score:
+    n, n_wrong = len(is_wrong[rows]), int(is_wrong[rows].sum())
+    if not n:
+        return Score(0, 0, None, None, None, None)
+    bounds = lower_bound(n_wrong, n, delta), upper_bound(n_wrong, n, delta)
+    return Score(n, n_wrong, n_wrong / n, *bounds, float(was_wrong[rows].mean()))
+
+
+def _allow_for_screening(evaluation: Evaluation) -> None:
+    """A row that was screened and not trained on was passed over for being easy."""
+    unseen = evaluation.unseen
+    if n_screened := evaluation.n - unseen.n:
+        evaluation.error_bound = max(evaluation.error_bound or 0, unseen.error_bound or 1)
+        evaluation.notes.append(
+            f"The run has screened {n_screened:,} of these rows and left them for being easy, so the error on them "
+            "flatters the model. Go by the rows that it never met, whose upper bound is the one given."
+        )
+
+
+def _is_screened(run: Run, prompts: pl.Series) -> Bools:
+    if run.config.problem or not run.history.total("n_student"):
+        return np.zeros(len(prompts), bool)
+    ids = canonical_ids(prompts, run.history.edition.ignores_spelling)
+    return ids.is_in(used_prompts(run)["canonical_id"].implode()).to_numpy()
 
 
 def _labelled_rows(tuned: Tuned, sheet: Sheet) -> pl.DataFrame:
@@ -134,14 +170,14 @@ def _labelled_rows(tuned: Tuned, sheet: Sheet) -> pl.DataFrame:
     return pl.concat(parts).with_row_index("id").with_columns(trace=None)
 
 
-def _judged(predictor: Predictor, prompts: list[Prompt], progress: Progress) -> tuple[list[Prediction], list[bool]]:
+def _judged(predictor: Predictor, prompts: list[Prompt], progress: Progress) -> tuple[list[Prediction], Bools]:
     """As a look judges them: a reply that is cut off, or on which the verifier fails, is wrong."""
     predictions, verifier = (
         predictor.predict([prompt.input for prompt in prompts], progress=progress),
         predictor.components.verifier,
     )
     found = [None if row["answer"] is None else verifier.find(row["response"]) for row in predictions]
-    return predictions, [verdict != "correct" for verdict in Grader(verifier)(prompts, found)]
+    return predictions, np.array(Grader(verifier)(prompts, found)) != "correct"
 
 
 def _trained_on(run: Run) -> pl.Series:

@@ -1,5 +1,6 @@
 """Try a verifier on a file of responses."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -8,7 +9,7 @@ from autotune.config.user_objects import spec_of
 from autotune.config.verifier import VerifierConfig, named_verifier
 from autotune.errors import InputError
 from autotune.prompts.formats.rows import ROW
-from autotune.prompts.sheet import Sheet
+from autotune.prompts.sheet import NEEDS_GOLD, Sheet
 from autotune.storage import tables
 from autotune.types import Verdict
 from autotune.verifiers import build_verifier
@@ -43,10 +44,7 @@ def graded(
     settings = VerifierConfig(**keys, database=Path(database) if database else None)
     settings.identity(Path.cwd(), None, None)  # which refuses a function or a database that is not there
     sheet = Sheet(path, verifier=settings, response=response, usual_part=None, needs_prompt=False)
-    column, is_predicted = sheet.columns.require("response"), {"prompt", "answer", "response"} <= {*sheet.cells.columns}
-    if is_predicted and "gold" in sheet.cells.columns:  # `predict` wrote it, so `answer` is the model's own
-        sheet.columns.named["answer"] = "gold"
-    kind = sheet.choose_verifier()
+    column, kind = sheet.columns.require("response"), sheet.choose_verifier()
     own, grades = build_verifier(sheet.verifier, Path.cwd()), list[Grade]()
     for page, rows in sheet.rows(own):
         answers = [own.find(reply) for reply in page.text(column).fill_null("")]
@@ -56,9 +54,14 @@ def graded(
         ):
             outcome: Verdict = "error" if verdict == "raised" else verdict
             grades.append({"row": row, "outcome": outcome, "extracted": shown(found, own), "gold": prompt.answer})
-    if is_predicted and sheet.layout.answer == "answer" and all(row["extracted"] == row["gold"] for row in grades):
-        raise InputError(
-            f"{path} looks like the output of `predict`: its `answer` is each response's own, so all would be correct. "
-            "Use `autotune evaluate RUN FILE` on a file with gold answers. If these are gold, name their column `gold`."
-        )
+    refuse_own_answers(sheet, [(row["extracted"], row["gold"]) for row in grades])
     return kind, grades
+
+
+def refuse_own_answers(sheet: Sheet, pairs: Sequence[tuple[str | None, str | None]]) -> None:
+    """`predict` on a list gives these three columns alone. `pairs` has a model's answer and the file's for each row."""
+    if sheet.cells.columns == ["prompt", "answer", "response"] and sum(a == b for a, b in pairs) >= 0.95 * len(pairs):
+        raise InputError(
+            f"{sheet.path} looks like the output of `predict`, whose `answer` is the model's own and not gold. "
+            f"{NEEDS_GOLD} If these are gold, name their column `gold`."
+        )

@@ -89,7 +89,7 @@ class Tuned:
 
 
 def with_columns(sheet: Sheet, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
-    """The file's answer becomes `gold`. Any other column whose name is taken gets `input_` before it."""
+    """The file's answer, or None, becomes `gold`. Any other column whose name is taken gets `input_` before it."""
     columns, gold = sheet.cells.columns, sheet.gold_column()
     names = {
         name: f"input_{name}" if fold(name) in ("prompt", "answer", "response", "gold") else name for name in columns
@@ -100,7 +100,7 @@ def with_columns(sheet: Sheet, predictions: Sequence[Prediction]) -> list[dict[s
     rows = []
     for values, prediction in zip(chain.from_iterable(cells), predictions, strict=True):
         own = {new: value for (_, new), value in zip(pairs, values, strict=True)}
-        rows.append({**own, **prediction})
+        rows.append({**own, "gold": own.get("gold"), **prediction})
     if all(row.get("input_prompt") == row["prompt"] for row in rows):
         rows = [{name: value for name, value in row.items() if name != "input_prompt"} for row in rows]
     return rows

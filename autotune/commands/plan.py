@@ -114,6 +114,8 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
         estimate.pilot = _pilot(run, components, prompts[:pilot], estimate.notes)
         estimate.usd_per_trace, estimate.price_basis = estimate.pilot["usd_per_reply"], "in the pilot"
         estimate.seconds_most += most * estimate.pilot["seconds_per_reply"]
+    if history.allowance() == 0 and history.rounds and not certificate.is_certified(history):
+        estimate.notes.append(f"budget.{loaded.source.budget_key} is spent. Raise it to go on.")
     if spent := open_account(loaded, run).spent:
         estimate.notes.append(f"${spent:,.4f} has been spent under the budget of {loaded.account!r} so far.")
     if estimate.usd_per_trace is not None:

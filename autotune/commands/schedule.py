@@ -31,7 +31,7 @@ from autotune.services.tracking import Tracking
 from autotune.steps.preparing import prepare
 from autotune.storage import firings
 from autotune.storage.home_search import home_of_config
-from autotune.storage.run import Run, runs_folder
+from autotune.storage.run import Run, is_held, runs_folder
 
 _HOME_TAG = "autotune-home:"
 
@@ -61,7 +61,7 @@ def _serve(
 ) -> None:
     last = firings.last_firing(current_home(), loaded.name)
     prepare(Run(runs_folder() / loaded.name).refresh(), loaded, set_aside=SetAside(last.n_set_aside) if last else None)
-    lock = filelock.FileLock(current_home() / "schedules" / f"{loaded.name}.lock")
+    lock = filelock.FileLock(firings.serving_lock(current_home(), loaded.name))
     try:
         held = lock.acquire(timeout=1)
     except filelock.Timeout:
@@ -99,7 +99,7 @@ def schedules() -> list[dict[str, Any]]:
                 "name": name,
                 "deployment": deployment.name,
                 "config": deployment.parameters.get("config"),
-                "served": _is_served(name),
+                "served": is_held(firings.serving_lock(current_home(), name)),
                 "when": ", ".join(_describe(entry.schedule) for entry in deployment.schedules),
                 "last_firing": firings.last_firing(current_home(), name),
             }
@@ -158,14 +158,6 @@ def _home_tag() -> str:
             with atomic(path) as temporary:
                 temporary.write_text(uuid.uuid4().hex)
     return f"{_HOME_TAG}{draws.key(path.read_text(), str(current_home())):016x}"
-
-
-def _is_served(name: str) -> bool:
-    try:
-        with filelock.FileLock(current_home() / "schedules" / f"{name}.lock", blocking=False):
-            return False
-    except filelock.Timeout:
-        return True
 
 
 def _describe(when: Any) -> str:

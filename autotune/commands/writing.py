@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ import polars as pl
 
 from autotune.errors import InputError
 from autotune.files import atomic
+from autotune.prompts.formats.delimited import FORMULA
 from autotune.storage.journal import write_table
-
-_FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\d.,]+\Z))")  # what a spreadsheet would evaluate; -5 is only a number
 
 
 def require_writable(path: Path, *inputs: Path) -> None:
@@ -48,7 +46,7 @@ def _csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
 
 def _cell(value: Any) -> str:
     text = _as_text(value) or ""
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if FORMULA.match(text) else text
 
 
 def _parquet(rows: Sequence[dict[str, Any]], path: Path) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.method import certificate
-from autotune.method.history import History
+from autotune.method.bounds import standard_error
+from autotune.method.history import History, Round
 from autotune.types import Floats
 
 WINDOW = 3  # the fit takes the rounds since the run had this many times fewer replies
@@ -50,7 +51,7 @@ def forecast(history: History) -> Forecast | None:
     next_round = history.configured.first_quota + (spent[-1] - spent[-2])  # the run buys in rounds, and may overshoot
     n_least = max(1, round((least - now) / MARGIN))
     n_most = round(max(most - now, n_least) * MARGIN + next_round) if most <= capacity else None
-    price = history.total("usd_standalone") / now
+    price = history.total("usd_standalone") / history.total(source.count)
     usd_most = price * n_most if price and n_most else None
     return Forecast(True, n_least, n_most, price * n_least or None, usd_most)
 
@@ -58,7 +59,7 @@ def forecast(history: History) -> Forecast | None:
 def _curve(history: History) -> tuple[Floats, Floats, Floats]:
     """Replies so far, the error and the failures behind it: of the last round at each number of replies."""
     points, spent = {}, 0
-    for round in history.rounds:
+    for round in _since_the_prompts_changed(history.rounds):
         spent += round.queried.n_cot + round.queried.n_reference
         n_wrong = round.measured.n_wrong + 0.5
         points[spent] = (spent, min(1.0, n_wrong / round.measured.n_scored), n_wrong)
@@ -66,6 +67,16 @@ def _curve(history: History) -> tuple[Floats, Floats, Floats]:
     recent = [point for point in rows if point[0] * WINDOW >= spent]
     columns = np.array(max(recent, rows[-MIN_POINTS:], key=len), float).reshape(-1, 3).T
     return columns[0], columns[1], columns[2]
+
+
+def _since_the_prompts_changed(rounds: list[Round]) -> list[Round]:
+    """New prompts begin a new curve if they move the error by more than its noise."""
+    for i in reversed(range(1, len(rounds))):
+        before, after = rounds[i - 1].measured, rounds[i].measured
+        noise = math.hypot(*(standard_error(own.n_wrong, own.n_scored) for own in (before, after)))
+        if rounds[i].plan.edition != rounds[i - 1].plan.edition and abs(after.error - before.error) > 2 * noise:
+            return rounds[i:]
+    return rounds
 
 
 def _reached_at(x: Floats, y: Floats, weights: Floats, goal: float, steeper_by: float) -> float:

@@ -64,6 +64,7 @@ class Edition:
     enlarged_from: float = 1.0  # the certificate side also has the prompts whose hash is above this
     ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
     n_unscorable: int = 0  # units that belong to the certificate side, and were on another: they count as wrong
+    n_set_aside: int = field(default=0, compare=False)  # bad rows that a schedule's firing went on without
     layout: str = field(default="", compare=False)  # JSON: what the file's columns were taken to mean
 
     @property

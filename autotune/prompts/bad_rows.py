@@ -24,10 +24,19 @@ class SetAside:
     def add(self, error: BadRowsError) -> None:
         self.faults |= {(error.file, number): error.fault for number in error.numbers}
 
+    @property
+    def n_new(self) -> int:
+        return len(self.faults) - self.n_before
+
     def require_few(self, n_new_rows: int) -> None:
         """Many are no slips of the hand: whatever writes the file has broken."""
-        if (n_new := len(self.faults) - self.n_before) > max(FEW, FEW_OF_MANY * n_new_rows):
-            raise InputError(f"{n_new:,} new rows are bad, which is too many to set aside. {self.lines()[-1]}")
+        if self.n_new > max(FEW, FEW_OF_MANY * n_new_rows):
+            raise InputError(f"{self.n_new:,} new rows are bad, which is too many to set aside. {self.lines()[-1]}")
+
+    def require_whole(self, n_rows: int, n_rows_before: int) -> None:
+        if self.n_new > 0 and n_rows + self.n_new < (1 - FEW_OF_MANY) * n_rows_before:
+            shrunk = f"The file has gone from {n_rows_before:,} prompts to {n_rows:,}"
+            raise InputError(f"{shrunk}, and has a bad row, so it may be half written. {self.lines()[-1]}")
 
     def lines(self) -> list[str]:
         return [f"{file}, row {number}: {fault}" for (file, number), fault in sorted(self.faults.items())]

@@ -54,7 +54,7 @@ def _sound_rows(sheet: Sheet, verifier: Verifier, checked: set[int]) -> Iterator
                 refuse_or_set_aside(error, sheet.set_aside)
                 page = page.without(error.numbers)
                 assert sheet.set_aside
-                sheet.set_aside.require_few(sum(map(len, sheet.cells.pages)) // 10)
+                sheet.set_aside.require_few(sum(map(len, sheet.cells.pages)))
             else:
                 yield page, rows
                 break

@@ -40,11 +40,15 @@ def open_sheet(config: Config, began_with: Config, last: Step | None, set_aside:
     assert config.prompts
     # A row's id covers its trace, so a run goes on reading that when its teacher has been replaced.
     recorded = began_with.teacher if isinstance(began_with.teacher, RecordedTeacher) else None
+    before = last.record if last and isinstance(last.record, Edition) else None
+    if set_aside and before:  # a firing that stored them may have failed afterwards
+        set_aside.n_before = max(set_aside.n_before, before.n_set_aside)
     return Sheet(
         config.prompts.path,
         config.prompts,
         config.verifier,
-        like=Layout.recorded(last.record.layout) if last and isinstance(last.record, Edition) else None,
+        like=Layout.recorded(before.layout) if before else None,
+        is_the_runs_own=True,
         with_traces=recorded is not None,
         trace=recorded.trace if recorded else None,
         set_aside=set_aside if last else None,  # with nothing to go by, a bad row may be a misread file
@@ -81,7 +85,8 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
     in_file, in_holdout = _read_files(components, sheet, texts, last, ignores_spelling)
     read = pl.concat([in_file, in_holdout])
     if sheet.set_aside and before:
-        sheet.set_aside.require_few(n_new_rows=len(read) - before.n_prompts)
+        sheet.set_aside.require_few(n_new_rows=len(read) - before.n_prompts + sheet.set_aside.n_new)
+        sheet.set_aside.require_whole(len(read), before.n_prompts)
     to_split = in_file.filter(~pl.col("unit").is_in(in_holdout["unit"].implode()))
 
     thresholds = before.thresholds if before else split.first_thresholds(to_split, config)
@@ -118,6 +123,7 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
         ignores_spelling=ignores_spelling,
         n_unscorable=n_unscorable,
         layout=sheet.layout.as_json(),
+        n_set_aside=len(sheet.set_aside.faults) if sheet.set_aside else 0,
     )
     others = {"owned": owned.select(*tables.SCHEMAS["owned"]), "sides": sides.sort("canonical_id")}
     return NewEdition(edition, {side: PromptTable(index, texts) for side, index in sets.items()}, others)

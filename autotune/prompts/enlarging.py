@@ -88,6 +88,9 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
     held_out = split.one_a_unit(pl.concat([stored["certificate"], pool.filter(is_taken)]), "certificate")
     sets = {"pool": pool.filter(~is_taken), "validation": stored["validation"], "certificate": held_out}
     has_moved = pl.col("canonical_id").is_in(pool["canonical_id"].filter(is_taken).implode())
+    if config.prompts and not config.prompts.group:  # so do prompts that have been deleted, should they come back
+        all_draws = split.split_draws(new_edition.others["sides"]["canonical_id"])
+        has_moved |= (pl.col("side") == "pool") & pl.lit(pl.Series(all_draws > enlarged_from))
     sides = new_edition.others["sides"].with_columns(
         side=pl.when(has_moved).then(pl.lit("certificate")).otherwise("side")
     )

@@ -1,23 +1,19 @@
 """Prompts and rows, named by their content. These names are part of the run format."""
 
 import hashlib
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import polars as pl
 
 # Another rule would move a stored run's prompts to other sides.
 # A chat is held as JSON, where a line break is spelled out and a turn ends in a quote and a brace.
-_SPACING = r"(?:[\s\u200b]|\\[NRT])+"
-_BETWEEN_NUMBERS = rf"([0-9]){_SPACING}([0-9])"  # "1 23" is not a spelling of "12 3"
+_OTHER_SPACING = r"[\s\u200b--\x00-\x7f]|\\[nrtNRT]"
+_BETWEEN_NUMBERS = r"([0-9])[[:space:]]+([0-9])"  # "1 23" is not a spelling of "12 3"
 _FINAL_PUNCTUATION = ".?!:;,。、؟۔।‽"
-_END_OF_TURN = rf'[{_FINAL_PUNCTUATION}]+"\}}'
-
-# The same for ASCII text, where bytes.translate is many times quicker than a pattern.
-_UPPER_CASE = bytes(range(256)).upper()
-_ASCII_SPACING = b" \t\n\r\x0b\x0c"
-_ASCII_PUNCTUATION = b".?!:;,"
-_NEEDS_PATTERNS = r'\\[nrtNRT]|"\s*\}'
+_END_OF_TURN = rf'[{_FINAL_PUNCTUATION}][{_FINAL_PUNCTUATION}[:space:]]*"[[:space:]]*\}}'
+_ASCII_SPACING = " \t\n\r\x0b\x0c"
 
 
 def hashes(texts: pl.Series) -> pl.Series:
@@ -39,30 +35,29 @@ def digest_of(*columns: Iterable[int]) -> str:
 
 def text_ids(prompts: pl.Series) -> pl.Series:
     """Names a prompt's text, whatever its answer. Unicode form, no-break spaces and margins make no difference."""
-    texts = prompts.str.strip_chars()
-    others = _is_not_ascii(texts).arg_true()
-    normalised = texts.gather(others).str.replace_all("[\u00a0\u202f]", " ").str.normalize("NFC")
-    return hashes(texts.scatter(others, normalised))
+    return hashes(_where_not_ascii(prompts.str.strip_chars(), _composed))
+
+
+def _composed(texts: pl.Series) -> pl.Series:
+    composed = [unicodedata.normalize("NFC", text) for text in texts.to_list()]
+    return _replaced(pl.Series(composed, dtype=pl.String), "[\u00a0\u202f]", " ")
+
+
+def _folded(texts: pl.Series) -> pl.Series:
+    return pl.Series([unicodedata.normalize("NFKC", text).upper() for text in texts.to_list()], dtype=pl.String)
 
 
 def canonical_ids(prompts: pl.Series, ignore_spelling: bool) -> pl.Series:
     """Names what must stay on one side of the split: a prompt, in any letter case, spacing or final punctuation."""
     if not ignore_spelling:
         return text_ids(prompts)
-    needs_patterns = _is_not_ascii(prompts) | prompts.str.contains(_NEEDS_PATTERNS)
-    simple = _numbers_apart(prompts.filter(~needs_patterns)).cast(pl.Binary).to_list()
-    ids = np.empty(len(prompts), np.uint64)
-    ids[(~needs_patterns).to_numpy()] = _hashed(
-        text.translate(_UPPER_CASE, _ASCII_SPACING).rstrip(_ASCII_PUNCTUATION) for text in simple
-    )
-    ids[needs_patterns.to_numpy()] = hashes(canonical_texts(prompts.filter(needs_patterns)))
-    return pl.Series(ids)
-
-
-def canonical_texts(prompts: pl.Series) -> pl.Series:
-    text = _numbers_apart(prompts.str.normalize("NFKC").str.to_uppercase())
-    text = _replaced(text.str.replace_all(_SPACING, ""), _END_OF_TURN, '"}')
-    return text.str.strip_chars_end(_FINAL_PUNCTUATION)
+    texts = _replaced(_where_not_ascii(prompts, _folded), _OTHER_SPACING, " ")
+    for _ in range(2):  # matches cannot overlap, as those of "1 2 3" do
+        texts = _replaced(texts, _BETWEEN_NUMBERS, "${1}_${2}")
+    texts = _replaced(texts, _END_OF_TURN, '"}').str.strip_chars_end(_FINAL_PUNCTUATION + _ASCII_SPACING)
+    # What is left to do is at every word, where this is many times quicker than a pattern.
+    upper_case, spacing = bytes(range(256)).upper(), _ASCII_SPACING.encode()
+    return _hashed(text.translate(upper_case, spacing) for text in texts.cast(pl.Binary).to_list())
 
 
 def row_ids(rows: pl.DataFrame) -> pl.Series:
@@ -77,17 +72,14 @@ def identified(rows: pl.DataFrame, ignores_spelling: bool) -> pl.DataFrame:
     )
 
 
-def _numbers_apart(texts: pl.Series) -> pl.Series:
-    for _ in range(2):  # matches cannot overlap, as those of "1 2 3" do
-        texts = _replaced(texts, _BETWEEN_NUMBERS, "${1}_${2}")
-    return texts
-
-
-def _is_not_ascii(texts: pl.Series) -> pl.Series:
-    return texts.str.len_bytes() != texts.str.len_chars()
+def _where_not_ascii(texts: pl.Series, change: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    found = (texts.str.len_bytes() != texts.str.len_chars()).arg_true()
+    return texts.clone().scatter(found, change(texts.gather(found))) if len(found) else texts
 
 
 def _replaced(texts: pl.Series, pattern: str, replacement: str) -> pl.Series:
     """For a pattern that few texts have: finding those is much quicker than replacing in all."""
     found = texts.str.contains(pattern).arg_true()
-    return texts.clone().scatter(found, texts.gather(found).str.replace_all(pattern, replacement))
+    return (
+        texts.clone().scatter(found, texts.gather(found).str.replace_all(pattern, replacement)) if len(found) else texts
+    )

@@ -35,6 +35,7 @@ USUAL_NAMES = {
     "tools": (("tools", "functions"), ("function",)),
     "group": (),
 }
+PREDICTED = frozenset(("prompt", "answer", "response", "gold"))  # `predict` writes these: `answer` is the model's own
 CHATS = ("messages", "conversations", "conversation")  # a list that is typed as text in one of these is a chat
 SEVERAL_TRACES = ("solutions", "traces", "generations", "responses", "completions")
 

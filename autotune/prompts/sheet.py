@@ -26,6 +26,7 @@ from autotune.storage import tables
 from autotune.types import Input
 from autotune.verifiers import build_verifier, fitting_kind
 
+NEEDS_GOLD = "Use `autotune evaluate RUN FILE` on a file that has them."
 _PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?$"
 _GOLDS_A_PAGE = 1000  # of plain numbers, and of others, that the verifier is chosen by
 
@@ -41,6 +42,7 @@ class Sheet:
     response: str | None = None  # the same, for a file that has responses to be graded
     usual_part: str | None = "train"
     set_aside: SetAside | None = None  # where bad rows go, if they are not to be refused
+    is_the_runs_own: bool = False
     needs_prompt: bool = True
     needs_gold: bool = True  # unless the verifier does without
 
@@ -67,11 +69,22 @@ class Sheet:
 
     @cached_property
     def _with_answer_columns(self) -> Layout:
-        return with_answer_columns(self.columns, self.question, self.like, self.with_traces)
+        if self.is_predicted:
+            self.columns.named["answer"] = "gold"
+            self.columns.taken |= names.PREDICTED - {"prompt"}
+        like = replace(self.like, answer="gold") if self.like and self.is_predicted else self.like
+        return with_answer_columns(self.columns, self.question, like, self.with_traces)
+
+    @property
+    def is_predicted(self) -> bool:
+        """A stored run goes on reading its own file as it has, whatever columns that gains."""
+        return names.PREDICTED.issubset(self.cells.columns) and not (self.is_the_runs_own and self.like)
 
     @cached_property
     def layout(self) -> Layout:
         layout = self._with_answer_columns
+        if self.needs_gold and self.is_predicted and not self.cells.is_filled["gold"]:
+            raise InputError(f"{self.path} is the output of `predict`, with no gold answers. {NEEDS_GOLD}")
         if self.needs_gold and not (layout.answer or layout.trace or self._has_replies()):
             self.columns.refuse("answer", "has no column that looks like the answer")
         if self.like and self.like.decimal and layout.answer == self.like.answer:

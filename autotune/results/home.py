@@ -5,8 +5,10 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.errors import RecordError
 from autotune.files import atomic
@@ -18,6 +20,14 @@ from autotune.storage import firings
 from autotune.storage.run import Run, all_runs
 
 _CACHE = "result.json"
+_CLAIMS = ("stop_reason", "certified", "epsilon", "delta", "error", "error_bound", "n_cot", "usd")
+_version = cache(partial(metadata.version, "cot-autotune"))
+
+
+class _Listed(NamedTuple):
+    result: Result
+    account: str
+    run_id: str
 
 
 @dataclass
@@ -31,11 +41,15 @@ class Damaged:
 
 def home_status() -> list[Result | Damaged]:
     """One that cannot be read is named, and does not hide the others."""
-    paths, version = all_runs(), metadata.version("cot-autotune")
+    paths = all_runs()
     found, overlaps = list[Result | Damaged](), overlapping_runs(paths)
     for path in paths:
         try:
-            found.append(with_surroundings(*_cached(path, version), path, overlaps.get(path.name, [])))
+            found.append(
+                with_surroundings(
+                    *(_remembered(path) or remember(Run(path).refresh())), path, overlaps.get(path.name, [])
+                )
+            )
         except RecordError as error:
             found.append(Damaged(path.name, str(path), str(error)))
     for name, firing in firings.without_a_run(home(), {path.name for path in paths}):
@@ -45,39 +59,41 @@ def home_status() -> list[Result | Damaged]:
     return found
 
 
-def remember(run: Run) -> None:
-    """So that even the first listing is quick."""
-    _cached(run.path, metadata.version("cot-autotune"), run)
+def remember(run: Run) -> _Listed:
+    """A stopped run's result is kept for as long as its records are the same, so that listing it parses none."""
+    listed = _Listed(from_record(run), run.config.account, run.history.configured.run_id)
+    if run.history.stop:
+        values = [listed.result.as_dict(), *listed[1:]]
+        with suppress(OSError), atomic(run.path / _CACHE) as temporary:  # the home may be read-only
+            temporary.write_text(json.dumps({"signature": _signed(_signature(run.path), values), "values": values}))
+    return listed
 
 
-def _cached(path: Path, version: str, run: Run | None = None) -> tuple[Result, str, str]:
-    """A result with the run's account and id. A stopped run's is kept for as long as its records are the same."""
-    signature = _signature(path, version)
+def is_listed_truly(run: Run) -> bool:
+    if not (kept := _remembered(run.path)):
+        return True
+    result = from_record(run)
+    return all(getattr(kept.result, name) == getattr(result, name) for name in _CLAIMS)
+
+
+def _remembered(path: Path) -> _Listed | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads((path / _CACHE).read_text())
-        if kept["signature"] == _signed(signature, kept["values"]):
-            fields, account, run_id = kept["values"]
-            return (
-                Result(**fields | {"forecast": fields["forecast"] and Forecast(**fields["forecast"])}),
-                account,
-                run_id,
+        if kept["signature"] == _signed(_signature(path), kept["values"]):
+            fields, *rest = kept["values"]
+            return _Listed(
+                Result(**fields | {"forecast": fields["forecast"] and Forecast(**fields["forecast"])}), *rest
             )
-    run = run or Run(path).refresh()
-    result, rest = from_record(run), (run.config.account, run.history.configured.run_id)
-    if run.history.stop:
-        values = [result.as_dict(), *rest]
-        with suppress(OSError), atomic(path / _CACHE) as temporary:  # the home may be read-only
-            temporary.write_text(json.dumps({"signature": _signed(signature, values), "values": values}))
-    return result, *rest
+    return None
 
 
 def _signed(signature: str, values: list) -> str:
     return hashlib.sha256(f"{signature}{json.dumps(values)}".encode()).hexdigest()
 
 
-def _signature(path: Path, version: str) -> str:
+def _signature(path: Path) -> str:
     """Of each step's seal and record. Reading their bytes takes a hundredth of the time that parsing them does."""
-    found, steps = hashlib.sha256(version.encode()), f"{path}/steps"
+    found, steps = hashlib.sha256(_version().encode()), f"{path}/steps"
     for step in sorted(os.listdir(steps)):  # noqa: PTH208
         for name in ("seal.json", "record.parquet"):
             with suppress(OSError), open(f"{steps}/{step}/{name}", "rb", buffering=0) as file:  # noqa: PTH123

@@ -24,10 +24,13 @@ def verdict(result: "Result") -> str:
 
 
 def failed_firing(result: "Result") -> str | None:
+    """What is wrong with the run's schedule."""
     firing = result.last_firing
-    if not firing or firing.state != "failed":
-        return None
-    return f"The schedule's last firing, of {date(firing.started_at)}, FAILED. {firing.failure}"
+    if firing and firing.state == "failed":
+        return f"The schedule's last firing, of {date(firing.started_at)}, FAILED. {firing.failure}"
+    if firing and firing.is_served is False:
+        return f"No process serves its schedule, which last fired at {date(firing.started_at)}. Start it, or remove it."
+    return None
 
 
 def outlook(result: "Result") -> list[tuple[str, str]]:
@@ -121,5 +124,5 @@ def summary(result: "Result") -> str:
     rows = [*outlook(result), ("method", result.method), *costs(result), ("folder", result.path)]
     first, *others = [(f"  {name}", text) for name, text in rows]
     failure = failed_firing(result)
-    headline = f"{failure}\nAs the run stood before: {verdict(result)}" if failure else verdict(result)
+    headline = f"{failure}\nThe run itself: {verdict(result)}" if failure else verdict(result)
     return "\n".join([f"{result.name}: {headline}", table(first, others), *remarks(result)])

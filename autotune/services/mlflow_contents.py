@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from autotune import draws
 from autotune.config.loading import flatten
 from autotune.method.history import Certificate
 from autotune.method.records import Configured, Look, Plan, Scored, Stop
@@ -64,7 +65,8 @@ def parameters_of(record: Configured) -> dict[str, str]:
 
 def key_of(text: str) -> str:
     """MLflow takes few characters in a key, and nothing that could pass for a path."""
-    return re.sub(r"[^\w .-]|(?<=\.)\.|^\.", "_", text, flags=re.ASCII)[:240]
+    key = re.sub(r"[^\w .-]|(?<=\.)\.|^\.", "_", text)[:230]
+    return key if key == text else f"{key}_{draws.key(text) >> 48:04x}"  # C# is not C+
 
 
 def description_of(run: Run) -> str:

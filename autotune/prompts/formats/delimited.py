@@ -18,8 +18,10 @@ from autotune.prompts.formats.rows import (
     frames,
     text_lines,
 )
+from autotune.prompts.names import PREDICTED
 
 HEADER_SEARCH_LINES = 50
+FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\d.,]+\Z))")  # what a spreadsheet would evaluate; -5 is only a number
 
 # A tab-separated cell that only begins with a quotation: "Hello" she said
 _LEADING_QUOTATION = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')
@@ -101,13 +103,18 @@ def table_rows(file: Path, records: NumberedRows, likeliest: list[str], first: i
     if _is_header(likeliest, reading):
         header = next((cells for number, cells in records if cells and number >= first), [])
     names = _column_names(file, header, reading.usual_names)
-    width = len(names)
+    width, is_ours = len(names), PREDICTED.issubset(names)
     for number, cells in records:
         if len(cells) > width and "".join(cells[width:]).strip():
             advice = "Put text that contains the separator in double quotes."
             reading.bad_row(file, number, f"it has more cells than the header's {width}. {advice}")
         elif cells != header:  # files that were joined end to end repeat it
-            yield number, dict(zip(names, cells, strict=False))
+            yield number, dict(zip(names, map(_unescaped, cells) if is_ours else cells, strict=False))
+
+
+def _unescaped(cell: str) -> str:
+    """`predict` puts a quote before what a spreadsheet would evaluate."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
 
 
 def _without_swallowed_rows(file: Path, records: NumberedRows, width: int) -> NumberedRows:
