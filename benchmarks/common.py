@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -133,3 +134,13 @@ def measured(*command: Any, **options: Any) -> tuple[float, float]:
             process.wait(0.1)
     assert process.returncode == 0, command
     return time.perf_counter() - started, peak / 1e9
+
+
+def in_fresh_homes(*parts: Callable[[Path, Path], list[tuple[str, str]]]) -> None:
+    """Run those that `--only` names. Each gets a scratch folder, with the home in it, and the data's folder."""
+    by_name = {part.__name__: part for part in parts}
+    arguments = options(by_name)
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["AUTOTUNE_HOME"] = str(Path(scratch, "home"))
+            show(name, ["what", "measured"], by_name[name](Path(scratch), arguments.data))

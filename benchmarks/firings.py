@@ -10,7 +10,7 @@ from autotune.commands.launch import launch
 from autotune.config.loading import load_config
 from autotune.services.tracking import Tracking
 from autotune.storage.run import Run, runs_folder
-from benchmarks.common import COMMAND, ROOT, measured, options, run, show
+from benchmarks.common import COMMAND, ROOT, in_fresh_homes, measured, run
 
 sys.path.insert(0, str(ROOT / "tests"))
 import toy
@@ -54,11 +54,5 @@ def status(folder: Path, data: Path) -> Rows:
     return [("`status` of 200 runs", f"{measured(*COMMAND, 'status')[0]:.1f} s")]
 
 
-PARTS = {part.__name__: part for part in (nights, status)}
-
 if __name__ == "__main__":
-    arguments = options(PARTS)
-    for name in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["AUTOTUNE_HOME"] = str(Path(scratch, "home"))
-            show(name, ["what", "measured"], PARTS[name](Path(scratch), arguments.data))
+    in_fresh_homes(nights, status)

@@ -122,13 +122,5 @@ def dask(folder: Path, data: Path) -> Rows:
     ]
 
 
-PARTS = {
-    part.__name__: part for part in (demo, addition, overhead, table, grade, million, long_prompts, buying, store, dask)
-}
-
 if __name__ == "__main__":
-    arguments = options(PARTS)
-    for name in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["AUTOTUNE_HOME"] = str(Path(scratch, "home"))
-            show(name, ["what", "measured"], PARTS[name](Path(scratch), arguments.data))
+    in_fresh_homes(demo, addition, overhead, table, grade, million, long_prompts, buying, store, dask)
