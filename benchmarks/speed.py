@@ -99,7 +99,7 @@ class Speed:
             model, limit, batches = str(MERGED), SHORT, (32, 16, 64, 128)
             prompts = pl.read_parquet(self.data / "babi" / "train.parquet")["question"][-128:].to_list()
         else:
-            model, limit, batches = SMOL, LONG, (32, 16, 64)
+            model, limit, batches = SMOL, LONG // 2, (32, 16, 64)
             prompts = pl.read_ndjson(self.data / "gsm8k" / "train.jsonl")["question"][-64:].to_list()
         load = cache(partial(peers.load, model, dtype=self.dtype))
         attention, batch = best_settings(

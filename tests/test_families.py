@@ -12,6 +12,7 @@ import transformers
 from families import FAMILIES, WINDOW, save, student_of, train
 from safetensors.torch import load_file
 
+from autotune.students.traits import traits_of
 from autotune.types import TrainingRun
 
 QUESTIONS = ["1+1", "And what is 12+1?"]
@@ -38,6 +39,10 @@ def test_a_family_decodes_trains_resumes_and_exports_as_plain_transformers_does(
     network, plain = student.network, transformers.AutoModelForCausalLM.from_pretrained(base)
     paths = {math.inf: "fast", WINDOW: "fast inside the window", 0: "plain"}
     assert paths[network.traits.max_fast_length] == FAMILIES[name].path
+    with monkeypatch.context() as patch:  # as a large model in bfloat16 is checked
+        patch.setattr("autotune.students.fast.agreement.MAX_COPIED_PARAMETERS", 0)
+        rounded = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+        assert paths[traits_of(rounded).max_fast_length] == FAMILIES[name].path
 
     # In one batch: rows that stay inside the window or below longrope's switch, that cross it, and that begin beyond.
     for prompt, found in zip(PROMPTS, network.generate(PROMPTS, np.array([10, 10, 4, 6]), [], None), strict=True):

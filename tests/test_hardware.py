@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from families import DENSE, EXAMPLES, FAMILIES, SHAPE, save, student_of, train
+from helpers import ROOT
 from safetensors.torch import load_file
 
 from autotune import draws
@@ -114,6 +115,24 @@ def test_changing_models_leaves_the_base_weights_where_they_are(has_room, tiny_l
     assert student.load(None).log_probs(*asked) == before != after
     assert [weight.data_ptr() for weight in module.parameters()] == places
     assert student_of(tmp_path / "merged").load(None).log_probs(*asked) == pytest.approx(after, abs=1e-3)
+
+
+def test_an_adapter_runs_unmerged_when_the_room_for_a_copy_is_taken(tiny_lm, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    adapter = train(student_of(tiny_lm), tmp_path / "adapter")
+    expected = student_of(tiny_lm).load(adapter).greedy(["1+1"]).texts
+    monkeypatch.setattr("autotune.students.adapters._Update.merged_weight", full)
+    assert student_of(tiny_lm).load(adapter).greedy(["1+1"]).texts == expected
+
+
+def test_a_7b_student_trains_on_4200_tokens_in_18_gib(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.memory import peak_gib
+
+    weights, peak = peak_gib("Qwen2.5-7B", torch.bfloat16)
+    assert 14 < weights < peak - 1 and peak < 18
 
 
 @pytest.mark.parametrize("name", ["Qwen2.5", "Qwen3 MoE"])

@@ -229,6 +229,12 @@ def test_a_damaged_checkpoint_starts_the_lesson_over(damage, lora, tmp_path, mon
     assert (tmp_path / "broken" / adapter).read_bytes() == (tmp_path / "whole" / adapter).read_bytes()
 
 
+def test_a_checkpoint_of_other_layers_starts_the_training_over(lora, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.students.training.CHECKPOINT_SECONDS", 0)
+    train(lora(passes=1, lora_rank=2), tmp_path)
+    assert train(lora(passes=1), tmp_path) == train(lora(passes=1), tmp_path / "fresh")
+
+
 def test_adapters_take_turns_on_one_base_and_leave_no_mark(lora, tmp_path):
     student, asked = lora(), (["1+1"], list(EXAMPLES[1].targets))
     before = student.load(None).log_probs(*asked)

@@ -119,7 +119,7 @@ def repaired_template(tokenizer: Any, today: date, arguments: Mapping[str, Any])
     if unknown := [name for name in arguments if not re.search(rf"\b{re.escape(name)}\b", own)]:
         raise InputError(f"The model's chat template has no {', '.join(unknown)}. Take it out of template_arguments.")
     settings = "".join(f"{{%- set {name} = {json.dumps(value)} -%}}" for name, value in arguments.items())
-    template = settings + _frozen_clock(own, today) + own
+    template = _joined(settings + _frozen_clock(own, today), own)
 
     # A repair runs before those that were added earlier, so it may write a system turn.
     for chat, repairs in (
@@ -161,4 +161,5 @@ def _first_that_shows(tokenizer: Any, chat: Messages, template: str, repairs: Se
 
 
 def _joined(repair: str, template: str) -> str:
-    return repair.strip() + template
+    """The empty text between them keeps the repair from trimming white space with which the template begins."""
+    return repair.strip() + "{{- '' }}" + template if repair else template

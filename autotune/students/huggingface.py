@@ -17,6 +17,7 @@ from torch import Tensor
 from autotune.config.students import HuggingFaceConfig
 from autotune.students.adapters import AdapterSlot, layers_to_adapt, write_copy_for_vllm
 from autotune.students.codec import ANY_DAY, Codec, Format1Codec
+from autotune.students.hardware import is_out_of_memory
 from autotune.students.language_model import LanguageModel, load_pretrained
 from autotune.students.neural import NeuralStudent
 from autotune.students.training import Recipe
@@ -79,6 +80,12 @@ class HuggingFaceStudent(NeuralStudent):
         return replace(model, remote_generate=served.generate)
 
     def load_weights(self, folder: Path | None) -> None:
+        try:
+            return self.slot.load(folder)
+        except RuntimeError as error:  # something else, such as a local teacher, has the room for a merged copy
+            if not (self.slot.merges and is_out_of_memory(error)):
+                raise
+        self.slot.merges = False
         self.slot.load(folder)
 
     def try_training(
@@ -86,7 +93,7 @@ class HuggingFaceStudent(NeuralStudent):
     ) -> list[str]:
         found = super().try_training(prompts, max_trace_tokens, folder, is_new_run)
         if self.server:  # which then has to load an adapter, and agree with us about it
-            replace(self.load(folder), max_new_tokens=1).greedy([prompt.input for prompt in prompts[:4]])
+            replace(self.load(folder), max_new_tokens=32).greedy([prompt.input for prompt in prompts[:4]])
             self.unload()
         return found
 

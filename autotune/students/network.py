@@ -53,7 +53,8 @@ class Network:
         if device.type == "cpu":
             cache_bytes = min(cache_bytes, CPU_CACHE_BYTES)
             max_rows = 4096 if config.hidden_size < 256 else 128  # unless the model is tiny, more gain nothing
-            self.micro_batch_tokens = self.block_tokens = max(1024, 2**20 // config.hidden_size)
+            self.micro_batch_tokens = max(1024, 2**20 // config.hidden_size)
+            self.block_tokens = max(1024, 2**19 // config.hidden_size)
         else:
             max_rows = 4096
             self.micro_batch_tokens = 4096

@@ -56,7 +56,7 @@ class ServedModel:
         try:
             name = self._load_adapter()
             if name not in self.checked and (limits > 0).any():
-                self._check(name, sorted(prompts, key=len)[:CHECKED_PROMPTS], stops)
+                self._check(name, prompts, limits, stops)
                 self.checked.add(name)
             with ThreadPoolExecutor(CONCURRENCY) as pool:
                 return list(pool.map(complete, range(len(prompts))))
@@ -92,13 +92,16 @@ class ServedModel:
         response: Any = self.client.post("/completions", cast_to=object, body=body)
         return response["choices"][0]
 
-    def _check(self, name: str, prompts: Sequence[Tokens], stops: Tokens) -> None:
+    def _check(self, name: str, prompts: Sequence[Tokens], limits: Ints, stops: Tokens) -> None:
         """vLLM may accept an adapter and apply none of it. Score a few of its replies here, with and without it."""
+        rows = sorted(np.flatnonzero(limits > 0).tolist(), key=lambda i: len(prompts[i]))[:CHECKED_PROMPTS]
         choices = [
-            self._request(name, prompt, CHECKED_TOKENS, stops, temperature=1, seed=i, logprobs=0)
-            for i, prompt in enumerate(prompts)
+            self._request(
+                name, prompts[i], min(int(limits[i]), CHECKED_TOKENS), stops, temperature=1, seed=i, logprobs=0
+            )
+            for i in rows
         ]
-        pairs = [(prompt, choice["token_ids"]) for prompt, choice in zip(prompts, choices, strict=True)]
+        pairs = [(prompts[i], choice["token_ids"]) for i, choice in zip(rows, choices, strict=True)]
         theirs = np.concatenate([choice["logprobs"]["token_logprobs"] for choice in choices])
         base = _token_log_probs(self.get_base_network(), pairs)
         ours = _token_log_probs(self.get_network(), pairs) if self.adapter else base

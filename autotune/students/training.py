@@ -122,7 +122,7 @@ class Trainer:
         batches = plan_batches(examples, self.recipe, training_run.seed)
         checkpoint = training_run.scratch / "checkpoint.bin"
         state = load_checkpoint(checkpoint)
-        if state is not None:
+        if state is not None and self._is_of_these_parameters(state):
             self._load_state(state)
 
         # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
@@ -217,6 +217,11 @@ class Trainer:
             for name, value in self.optimizer.state[parameter].items():
                 state[f"{i}.{name}"] = value
         return state
+
+    def _is_of_these_parameters(self, state: dict[str, Tensor]) -> bool:
+        """Another version may have adapted other layers. Training then starts over."""
+        shapes = {key: value.shape for key, value in state.items() if key.isdigit()}
+        return shapes == {str(i): parameter.shape for i, parameter in enumerate(self.parameters)}
 
     def _load_state(self, state: dict[str, Tensor]) -> None:
         self.losses = state.pop("losses").tolist()

@@ -37,7 +37,7 @@ def greedy_config(codec: Codec, max_new_tokens: int) -> GenerationConfig:
 
 def usage_code(codec: Codec, dtype: torch.dtype, base: str | None = None, merges: bool = False) -> str:
     """`base` has the arguments that name an adapter's base model; without it, the folder holds a whole model."""
-    loading = f"model = AutoModelForCausalLM.from_pretrained({base or 'folder'}, dtype={dtype})"
+    loading = f"model = AutoModelForCausalLM.from_pretrained({base or 'folder'}, dtype={dtype}, device_map='auto')"
     if base:
         unwrapping = "merge_and_unload" if merges else "get_base_model"
         loading += f"\nmodel = PeftModel.from_pretrained(model, folder).{unwrapping}()"

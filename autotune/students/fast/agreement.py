@@ -70,6 +70,9 @@ def _in_float32(module: Any) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(restore, module)
         for layer in module.modules():
+            if is_large and isinstance(layer, torch.nn.Embedding):  # of which a few rows are used
+                undo.enter_context(layer.register_forward_hook(lambda _, __, output: output.float()))
+                continue
             undo.enter_context(layer.register_forward_pre_hook(upcast))
             if is_large:
                 undo.enter_context(layer.register_forward_hook(restore))

@@ -1,4 +1,7 @@
-"""Every use of a private name of torch, transformers or peft. Each has a test in tests/test_students.py."""
+"""Every use of a private name of torch, transformers or peft. Each has a test in tests/test_students.py.
+
+If one goes away, the check in `agreement` or in `onednn` fails, and plain torch and transformers do the work.
+"""
 
 from typing import Any
 
