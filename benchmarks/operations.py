@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 
 import autotune
-from autotune.method.records import Measured
+from autotune.method.records import Measured, Scored
 from autotune.problems import Drawn
 from autotune.storage.run import Run
 from benchmarks.buying import buying, store
-from benchmarks.common import COMMAND, ROOT, automaton, measured, options, run, show, timed
+from benchmarks.common import COMMAND, ROOT, automaton, babi, measured, options, run, show, timed
 
 sys.path.insert(0, str(ROOT / "tests"))
 import toy
@@ -96,17 +96,29 @@ def million(folder: Path, data: Path) -> Rows:
 
 
 def dask(folder: Path, data: Path) -> Rows:
-    config = automaton("autotune", 0.01, 0)
-    (alone, first), (shared, second) = (
-        timed(lambda n=n: run(config | {"name": f"w{n}", "workers": {"count": n}})) for n in (1, 2)
-    )
-    assert first.phases == second.phases
-    return [
-        (
-            "two Dask workers, `autotune` at 1% (API)",
-            f"{alone / shared:.2f}× ({alone:.0f} s and {shared:.0f} s), the same result",
-        )
-    ]
+    """One process against two workers, with one thread each. The pretrained student is scored, and not trained."""
+    from benchmarks.speed import MERGED, trained
+
+    if not MERGED.exists():
+        trained(data)
+    pretrained = babi(data, "pretrained", epsilon=0.99, split={"validation": 128, "certificate": 1024})
+    pretrained["student"]["model"] = str(MERGED)
+    rows = []
+    for what, config in (("`table`, `autotune` at 3%", automaton("autotune", 0.03, 0)), ("SmolLM2-135M", pretrained)):
+        whole, looks, phases = [], [], []
+        for n in (1, 2):
+            file = toy.write_toml(
+                folder / "c.toml", config | {"name": f"{config['name']}-{n}", "workers": {"count": n}}
+            )
+            code = f"import autotune; autotune.run({str(file)!r}, track=False)"
+            whole.append(measured(sys.executable, "-c", code, env=os.environ | {"OMP_NUM_THREADS": "1"})[0])
+            tuned = autotune.load(f"{config['name']}-{n}")
+            looks.append(sum(step.seconds for step in tuned.run.journal.steps if isinstance(step.record, Scored)))
+            phases.append((tuned.result.phases, tuned.result.n_wrong))
+        assert phases[0] == phases[1]
+        ratios = (f"{one / two:.2f}× ({one:.1f} s and {two:.1f} s)" for one, two in (whole, looks))
+        rows.append((f"two Dask workers, {what}", "the whole run {}; its look {}; the same result".format(*ratios)))
+    return rows
 
 
 PARTS = {part.__name__: part for part in (demo, addition, overhead, table, grade, million, buying, store, dask)}
