@@ -90,6 +90,8 @@ def test_a_base_model_gets_its_bos_token_unless_its_run_began_without():
 def test_what_a_template_refuses_or_does_not_know_is_an_input_error():
     with pytest.raises(InputError, match=r"user, user.*alternate"):
         codec_of("Gemma 2").prompts([[CHAT[1], CHAT[1]]])
+    with pytest.raises(InputError, match="leaves out"):  # it wants a list of images and texts
+        Codec(tokenizer_of(Family("llama", {}, "idefics3", "<eos>", "fast")))
     with pytest.raises(InputError, match="no enable_thinkng"):
         codec_of("Qwen3", template_arguments={"enable_thinkng": False})
 

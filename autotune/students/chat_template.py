@@ -120,6 +120,8 @@ def repaired_template(tokenizer: Any, today: date, arguments: Mapping[str, Any])
         raise InputError(f"The model's chat template has no {', '.join(unknown)}. Take it out of template_arguments.")
     settings = "".join(f"{{%- set {name} = {json.dumps(value)} -%}}" for name, value in arguments.items())
     template = _joined(settings + _frozen_clock(own, today), own)
+    if _USER["content"] not in render(tokenizer, [_USER], template=template):
+        raise InputError("The model's chat template leaves out a turn that is plain text. Choose another model.")
 
     # A repair runs before those that were added earlier, so it may write a system turn.
     for chat, repairs in (
