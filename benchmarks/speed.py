@@ -97,16 +97,16 @@ class Speed:
         """`generate` at its best: its name, the function, and its settings."""
         if kind == "short":
             model, limit, batches = str(MERGED), SHORT, (32, 16, 64, 128)
-            prompts = pl.read_parquet(self.data / "babi" / "train.parquet")["question"][-128:].to_list()
+            prompts = pl.read_parquet(self.data / "babi" / "train.parquet")["question"][-64 * self.scale :].to_list()
         else:
             model, limit, batches = SMOL, LONG // 2, (32, 16, 64)
-            prompts = pl.read_ndjson(self.data / "gsm8k" / "train.jsonl")["question"][-64:].to_list()
+            prompts = pl.read_ndjson(self.data / "gsm8k" / "train.jsonl")["question"][-32 * self.scale :].to_list()
         load = cache(partial(peers.load, model, dtype=self.dtype))
         attention, batch = best_settings(
             f"generate {kind} {self.dtype}",
             lambda attention, batch: peers.generate(load(attention), prompts, limit, batch),
             ATTENTIONS,
-            batches,
+            [batch for batch in batches if batch <= len(prompts)],
         )
         generate = partial(peers.generate, load(attention), batch=batch)
         generate(prompts[:2], 2)
