@@ -101,7 +101,7 @@ def dask(folder: Path, data: Path) -> Rows:
 
     if not MERGED.exists():
         trained(data)
-    pretrained = babi(data, "pretrained", epsilon=0.99, split={"validation": 128, "certificate": 1024})
+    pretrained = babi(data, "pretrained", epsilon=0.99, split={"validation": 32, "certificate": 512})
     pretrained["student"]["model"] = str(MERGED)
     rows = []
     for what, config in (("`table`, `autotune` at 3%", automaton("autotune", 0.03, 0)), ("SmolLM2-135M", pretrained)):

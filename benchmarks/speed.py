@@ -5,6 +5,7 @@ on the training prompts by the `tuning` part and kept in .benchmarks/. Everythin
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -13,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,21 @@ from autotune.config.loading import load_config
 from autotune.types import Example, TrainingRun, with_answer
 from autotune.verifiers.extract import extract
 from benchmarks import peers
-from benchmarks.common import COMMAND, SMOL, WORK, babi, measured, options, run, show, timed
+from benchmarks.common import COMMAND, SMOL, WORK, babi, measured, options, run, show
+from benchmarks.common import timed as wall_timed
 
 ATTENTIONS, SLOTS = ("sdpa", "eager"), (16, 48)
 SHORT, LONG, UNEQUAL = 48, 128, 512  # limits of new tokens; most replies run into the second, and few into the third
 MERGED, PEER_SETTINGS = WORK / "speed-merged", WORK / "peer-settings.json"
 Rows = Iterator[tuple[str, ...]]
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """On one thread of a CPU it is processor time, with that of child processes, which other work disturbs less."""
+    is_one_thread = peers.DEVICE.type == "cpu" and torch.get_num_threads() == 1
+    clock = (lambda: sum(os.times()[:4])) if is_one_thread else time.perf_counter
+    started, result = clock(), work()
+    return clock() - started, result
 
 
 def row(work: str, peer: str, n: int, ours: float, theirs: float, note: str = "") -> tuple[str, ...]:
@@ -50,10 +59,7 @@ def best_settings(name: str, work: Callable[..., Any], *choices: Sequence[Any]) 
 
     @cache
     def seconds(*settings: Any) -> float:
-        clock = time.process_time if peers.DEVICE.type == "cpu" else time.perf_counter
-        started = clock()
-        work(*settings)
-        print(name, settings, spent := clock() - started, file=sys.stderr, flush=True)
+        print(name, settings, spent := timed(partial(work, *settings))[0], file=sys.stderr, flush=True)
         return spent
 
     known = json.loads(PEER_SETTINGS.read_text()) if PEER_SETTINGS.exists() else {}
@@ -148,22 +154,19 @@ class Speed:
         settings = self._generate("short")[2]
         with tempfile.TemporaryDirectory() as folder:
             self.short[512 : 512 + n].write_ndjson(file := Path(folder, "prompts.jsonl"))
-            times = [
-                (measured(*COMMAND, "predict", "speed", file)[0], measured(*script, file, *settings, SHORT)[0])
-                for _ in range(3)
-            ]
-        ours, theirs = map(median, zip(*times, strict=True))
-        yield row(f"the command, {n} short", "a script of the same", n, ours, theirs, "with start-up; medians of 3")
+            ours = timed(partial(measured, *COMMAND, "predict", "speed", file))[0]
+            theirs = timed(partial(measured, *script, file, *settings, SHORT))[0]
+        yield row(f"the command, {n} short", "a script of the same", n, ours, theirs, "with start-up")
 
     def llama(self) -> Rows:
         if shutil.which("llama-server"):
             prompts = self.questions[:192]
             self.predictor.predict(prompts[:1])
-            ours, rollouts = timed(partial(self.model.greedy, prompts))
+            ours, rollouts = wall_timed(partial(self.model.greedy, prompts))
             trials = {}
             for slots in SLOTS:
                 with peers.llama_server(str(MERGED), slots) as complete:
-                    trials[slots] = timed(partial(complete, self.student.codec.prompts(prompts), SHORT))
+                    trials[slots] = wall_timed(partial(complete, self.student.codec.prompts(prompts), SHORT))
             slots = min(trials, key=trials.__getitem__)
             peer, (theirs, texts) = f"llama.cpp (f16, {slots} slots)", trials[slots]
             yield row(
@@ -186,7 +189,7 @@ class Speed:
         peer, train = self._trl()
         short, long = self._short_examples(), self.long.rows()
         self.student.recipe = replace(self.student.recipe, min_steps=0)
-        for name, examples, unseen in (("short", short[:32], short[-32:]), ("long", long[:16], long[-16:])):
+        for name, examples, unseen in (("short", short[:16], short[-16:]), ("long", long[:8], long[-8:])):
             with tempfile.TemporaryDirectory() as scratch:
                 mine, other = Path(scratch, "ours"), Path(scratch, "theirs")
                 mine.mkdir()
