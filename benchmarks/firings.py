@@ -1,9 +1,7 @@
 """A year of a schedule in small: what 100 firings add to the disk and to the audit, and `status` of 200 runs."""
 
 import json
-import os
 import sys
-import tempfile
 from pathlib import Path
 
 from autotune.commands.launch import launch
