@@ -11,7 +11,7 @@ from autotune.method.records import Measured, Scored
 from autotune.problems import Drawn
 from autotune.storage.run import Run
 from benchmarks.buying import buying, store
-from benchmarks.common import COMMAND, ROOT, automaton, babi, measured, run, timed
+from benchmarks.common import COMMAND, ROOT, automaton, babi, in_fresh_homes, measured, run, timed
 
 sys.path.insert(0, str(ROOT / "tests"))
 import toy
