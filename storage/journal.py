@@ -96,6 +96,10 @@ class Step:
             self.earlier.earlier._tables.pop(name, None)
         return table
 
+    def check(self) -> None:
+        for name in self.seal.files:
+            self.seal.path(name)
+
     def delta(self, name: str) -> Delta | None:
         """None if the table is stored whole."""
         return self._delta(name) if self._has_delta(name) else None

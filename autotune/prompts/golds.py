@@ -115,12 +115,10 @@ class Golds:
         """A trace of a few words is its own answer."""
         if self.verifier and self.is_structured:
             return pl.Series([cell and self.verifier.find(cell) for cell in cells], dtype=pl.String)
-        if self.layout.is_format_1:
-            return _stated_answers(cells, cells.is_not_null(), stated).fill_null(
-                only_where(~cells.str.contains(r"\s"), cells)
-            )
-        found = _stated_answers(cells, cells.is_not_null(), lambda cell: _marked_answer(cell) or _bare_answer(cell))
-        return found if self.required else found.fill_null(cells)
+        if self.required and not self.layout.is_format_1:
+            return _stated_answers(cells, cells.is_not_null(), lambda cell: _marked_answer(cell) or _bare_answer(cell))
+        found = _stated_answers(cells, cells.is_not_null(), stated if self.layout.is_format_1 else _marked_answer)
+        return found.fill_null(only_where(~cells.str.contains(r"\s"), cells))
 
     def _traces(self, page: Page, replies: pl.Series | None) -> pl.Series:
         """The trace column; where that is blank, the assistant's turn that ends the row's chat."""

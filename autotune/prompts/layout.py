@@ -70,7 +70,7 @@ class Columns:
 
     def find(self, role: str) -> str | None:
         if wanted := self.named.get(role):
-            return self.cells.named(wanted) or self.refuse(role, f"has no column {wanted!r}, or more than one")
+            return self.cells.named(wanted) or self.refuse(role, f"has no column {wanted!r}")
         for tier in names.USUAL_NAMES[role]:
             if role == "answer" and self.named_trace and fold(self.named_trace) in tier:
                 return self.named_trace  # the gold answers are the traces

@@ -95,7 +95,7 @@ def _signature(path: Path) -> str:
     """Of each step's seal and record. Reading their bytes takes a hundredth of the time that parsing them does."""
     found, steps = hashlib.sha256(_version().encode()), f"{path}/steps"
     for step in sorted(os.listdir(steps)):  # noqa: PTH208
-        for name in ("seal.json", "record.parquet"):
+        for name in ("seal.json", "record.parquet", *(["look.parquet"] if step.endswith("look") else [])):
             with suppress(OSError), open(f"{steps}/{step}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
                 found.update(step.encode() + file.read())
     return found.hexdigest()

@@ -146,6 +146,7 @@ def from_record(run: Run) -> Result:
         result.n_prompts, result.prompts_digest, result.n_owned = edition.n_prompts, edition.digest, edition.n_owned
     if served := certificate.served(history):
         look, scored = served.look, served.scored
+        run.by_look[look.number, Look].check()  # the bound is not shown for prompts that cannot be read
         result.error, result.error_bound = scored.n_wrong / look.n_holdout, scored.error_bound
         result.certified = certificate.is_certified(history)
         result.n_holdout, result.n_wrong, result.look_delta = look.n_holdout, scored.n_wrong, look.look_delta
