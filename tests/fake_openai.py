@@ -25,6 +25,7 @@ class FakeOpenAI(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.behave, self.delay = (lambda n: "ok"), 0.0
+        self.reply = lambda prompt: f"Answer: {toy.number_of(prompt)}"
         self.bill, self.billed, self.times, self.bodies = 0.0, Counter(), [], []
         self.files, self.batches, self.batch_end, self.batch_share = {}, {}, "completed", 1.0
         self.markup, self.states_cost = 1.0, False  # what it really charges, over PRICES
@@ -72,7 +73,7 @@ class FakeOpenAI(ThreadingHTTPServer):
             "prompt_tokens_details": {"cache_write_tokens": read * (how == "cache_write")},
             "cost": usd if self.states_cost and how != "no_cost" else None,
         }
-        answer = f"Answer: {'banana' if how == 'wrong' else toy.number_of(prompt)}"
+        answer = "Answer: banana" if how == "wrong" else self.reply(prompt)
         message = messages(answer).get(how, {"content": f"I recall it.\n{answer}"})
         choice = {"message": message, "finish_reason": "length" if how == "length" or limit < 30 else "stop"}
         choice |= {"finish_reason": "error"} if how == "aborted" else {}

@@ -125,13 +125,8 @@ def test_snips_requests_become_calls_that_the_example_reads(make_data, tmp_path)
         for name in (f"train_{intent}_full.json", f"validate_{intent}.json"):
             (tmp_path / intent / name).write_text(json.dumps({intent: requests}))
     make_data("snips", "--snips-source", str(tmp_path))
-    found = autotune.plan(ROOT / "examples/snips.toml", {"prompts.path": tmp_path / "data/snips", "student": Mute})
+    found = autotune.plan(ROOT / "examples/snips.toml", {"prompts.path": tmp_path / "data/snips", "student": toy.Blank})
     assert found.n_prompts == 50 and json.loads(found.preview.trace)["arguments"] == {"artist": "x"}
-
-
-class Mute(toy.Memory):
-    def generate(self, prompts):
-        return [""] * len(prompts)
 
 
 @pytest.mark.skipif(

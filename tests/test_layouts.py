@@ -296,3 +296,25 @@ def test_one_odd_gold_among_letters_is_named():
     rows = [{"input": f"q{i}", "target": "Monsters, Inc" if i == 70 else "(B)"} for i in range(100)]
     with pytest.raises(InputError, match="row 71: the gold answer 'Monsters, Inc'"):
         first_row(toy.write("p.jsonl", rows))
+
+
+DATA = ROOT / "examples/data" if (ROOT / "examples/data/clinc").exists() else ROOT.parent / "shared/data"
+
+
+@pytest.mark.parametrize(
+    ("name", "told", "reply"),
+    [
+        ("mmlu-pro", "\nB. ", "So the answer is ({})."),
+        ("clinc", "where_are_you_from", "It asks for that.\nAnswer: {}"),
+        ("snips", "PlayMusic(album: string", "One call.\n```json\n{}\n```"),
+    ],
+)
+def test_init_and_run_work_on_public_data(name, told, reply, server, monkeypatch):
+    if not (DATA / name).exists():
+        pytest.skip("needs the public data")
+    golds = dict(rows_of(DATA / name).select("prompt", "answer").iter_rows())
+    server.reply = lambda prompt: reply.format(golds[prompt.rpartition("\n\nThink step")[0]])
+    init(DATA / name, Path("a.toml"), overrides=[f"teacher.base_url={server.url}"])
+    result = run("a.toml", "student.kind=python", "student.class=toy:Blank", "phases=1")
+    assert result.n_cot == result.phases[0]["n_selected"] > 0 and result.n_uncovered == 0
+    assert told in "".join(turn["content"] for turn in server.bodies[-1]["messages"])

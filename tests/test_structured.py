@@ -102,6 +102,7 @@ def test_thinking_is_never_credited(kind, thought):
                 f"<tool_call>{CALL}</tool_call><tool_call>{CALL}</tool_call>",
                 f"It is not {CALL} at all.",
                 f'{{"name": "g", "arguments": {{}}}}\n{CALL}',
+                f"Maybe:\n{CALL}\nNo, rather:\n{CALL[:-2]}",
                 "[" * 50_000,
             ],
         ),

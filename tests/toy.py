@@ -101,6 +101,11 @@ class Dunce(Memory):
         pass
 
 
+class Blank(Dunce):
+    def generate(self, prompts):
+        return [""] * len(prompts)
+
+
 class Rote(Memory):
     """It knows only the very items that it was taught, however they are spelled."""
 

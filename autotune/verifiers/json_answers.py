@@ -20,6 +20,7 @@ _BRACKET = re.compile(r"[{\[]")
 _EXACTLY = Context(prec=10_000)
 # What may lead a value that is given as the answer: the start of a line, a colon, "is", or a model's marker of a call.
 _LEAD = re.compile(r"(?:^|[\n:：]|\bis|\[TOOL_CALLS\]|<\|python_tag\|>|####)[\s*_`]*\Z")
+_OPENED = re.compile(r'[\n:]\s*\{(?=\s*")')
 _LINE_END = re.compile(r"[ \t.*_`]*$", re.MULTILINE)
 _HEDGE = re.compile(r"[\s*_`,]*(?:or|and)\b[\s*_`]*[{\[]|\s*[,}\]]\s*[\"{\[}\]]")
 
@@ -64,6 +65,8 @@ def json_answer(reply: str) -> str | None:
     start = -1 if marked is None else masked.rfind(marked)
     ends_reply = values and values[-1][1] == len(text) and text[-1] == "}"
     if marked is None or (ends_reply and values[-1][0] >= start + len(marked)):
+        if broken := _OPENED.search(masked, values[-1][1] if values else len(text)):  # which displaces an earlier one
+            return text[broken.end() - 1 :]
         on_own_lines = [span for span in values if _LINE_END.match(text, span[1])]  # and not "[1] Wikipedia"
         return _last_run(text, on_own_lines) if on_own_lines else text if text.startswith(("{", "[")) else None
     inner = [(first, last) for first, last in values if start <= first < start + len(marked)]
