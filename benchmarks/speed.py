@@ -32,7 +32,7 @@ from benchmarks.common import COMMAND, SMOL, WORK, babi, measured, options, run,
 from benchmarks.common import timed as wall_timed
 
 ATTENTIONS, SLOTS = ("sdpa", "eager"), (16, 48)
-SHORT, LONG, UNEQUAL = 48, 128, 512  # limits of new tokens; most replies run into the second, and few into the third
+SHORT, LONG, UNEQUAL = 48, 128, 384  # limits of new tokens; most replies run into the second
 MERGED, PEER_SETTINGS = WORK / "speed-merged", WORK / "peer-settings.json"
 Rows = Iterator[tuple[str, ...]]
 
@@ -120,16 +120,16 @@ class Speed:
 
     def screening(self) -> Rows:
         peer, generate, _ = self._generate("short")
-        prompts = self.questions[: 128 * self.scale]
+        prompts = self.questions[: 64 * self.scale]
         ours, predictions = timed(partial(self.predictor.predict, prompts))
         theirs, texts = timed(partial(generate, prompts, SHORT))
         note = agreement([prediction["response"] for prediction in predictions], texts)
         yield row(f"`predict`, {len(prompts)} short", peer, len(prompts), ours, theirs, note)
-        yield self._long("long", self.long["question"][: 32 * self.scale].to_list(), LONG)
+        yield self._long("long", self.long["question"][: 16 * self.scale].to_list(), LONG)
 
     def unequal(self) -> Rows:
         yield self._long(
-            "long of unequal length", self.long["question"][100 : 100 + 32 * self.scale].to_list(), UNEQUAL
+            "long of unequal length", self.long["question"][100 : 100 + 16 * self.scale].to_list(), UNEQUAL
         )
 
     def _long(self, work: str, prompts: list[str], limit: int) -> tuple[str, ...]:
@@ -144,10 +144,10 @@ class Speed:
 
     def sampling(self) -> Rows:
         peer, generate, _ = self._generate("short")
-        prompts, seeds = self.questions[:12], draws.mix(0, np.arange(12 * 16)).reshape(-1, 16)
+        prompts, seeds = self.questions[:24], draws.mix(0, np.arange(24 * 16)).reshape(-1, 16)
         ours = timed(partial(self.model.sample, prompts, seeds))[0]
         theirs = timed(partial(generate, prompts, SHORT, samples=16))[0]
-        yield row("16 samples each, 12 short", peer, seeds.size, ours, theirs)
+        yield row("16 samples each, 24 short", peer, seeds.size, ours, theirs)
 
     def command(self) -> Rows:
         script, n = (sys.executable, "-m", "benchmarks.peers", MERGED), 64

@@ -16,6 +16,7 @@ from autotune.config import Config
 from autotune.errors import InputError
 from autotune.steps.inputs import workbench_of
 from autotune.steps.shards import Mapper, T
+from autotune.steps.workbench import Workbench
 from autotune.storage.run import Run
 
 WORTH_SENDING = 2.0  # seconds that a shard takes
@@ -39,7 +40,14 @@ def dask_mapper(config: Config, run: Run) -> Iterator[Mapper | None]:
                 client = Client(workers.address or stack.enter_context(_local_cluster(workers.count)))
             except OSError as error:
                 raise InputError(f"Cannot reach the Dask scheduler at {workers.address}: {error}") from None
-            return partial(_map, stack.enter_context(client), run)
+            stack.enter_context(client)
+            load_students = cache(partial(_load_students, client, run))
+
+            def mapper(work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+                load_students()
+                return _map(client, run, work, shards)
+
+            return mapper
 
         yield _OnceWorthIt(run, connect) if config.student.is_quick and not workers.address else connect()
 
@@ -81,6 +89,16 @@ def _local_cluster(n_workers: int) -> Any:
         silence_logs=logging.CRITICAL,
         env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), threads),
     )
+
+
+def _load_students(client: Any, run: Run) -> list[Any]:
+    """All workers at once, and not each at its first shard. The futures must be kept, or Dask drops the work."""
+    arguments = (_load_student, str(run.path), run.history.configured.run_id, Opaque(()))
+    return [client.submit(_work, *arguments, workers=[worker], pure=False) for worker in client.nthreads()]
+
+
+def _load_student(workbench: Workbench) -> None:
+    _ = workbench.components.student
 
 
 def _map(client: Any, run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
