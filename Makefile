@@ -30,6 +30,7 @@ benchmark: .venv/installed
 
 benchmark-speed: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed --data $(DATA)
+	$(BIN)/python -m benchmarks.memory
 
 benchmark-savings: .venv/installed
 	$(BIN)/python -m benchmarks.savings --data $(DATA)

@@ -134,7 +134,7 @@ class HuggingFace(Chat, NamesModel):
     temperature: Annotated[float, Field(ge=0)] = 1.0
     """0 decodes greedily."""
     device: Device = "auto"
-    """`auto` is CUDA when present."""
+    """`auto` is CUDA, or else a Mac's GPU, or else the CPU."""
 
     def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.huggingface import LocalModel
