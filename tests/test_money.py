@@ -104,7 +104,7 @@ def test_raising_max_tokens_buys_only_what_was_cut_off(server, paid):
 
 def test_a_run_whose_replies_were_all_cut_off_goes_on_with_a_higher_limit(server, paid):
     failed = run(paid, "teacher.max_tokens=10")
-    assert failed.stop_reason == "source_failing" and "Raise max_tokens" in failed.notes[-1]
+    assert failed.stop_reason == "source_failing" and "Raise teacher.max_tokens" in failed.next_step
     result = run(paid)
     assert result.certified and autotune.audit(result.path).failures == []
 
