@@ -47,7 +47,7 @@ def test_a_full_disk_at_each_kind_of_file_loses_nothing(prompts, monkeypatch):
         return failing
 
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "write_table", once(journal.write_table, lambda rows, path: path))
+        patch.setattr(journal, "_write", once(journal._write, lambda rows, folder, name: folder / f"{name}.parquet"))
         patch.setattr(journal, "write_seal", once(journal.write_seal, lambda folder, previous: folder / "seal.json"))
         patch.setattr(toy.Memory, "save", once(toy.Memory.save, lambda self, folder: folder / "traces.json"))
         for _ in range(18):

@@ -41,7 +41,7 @@ def test_the_report_works_offline_and_shows_text_as_text(server):
         )
         page.goto(path.as_uri())
         assert page.title() == "toy: AutoTune report" and "Not certified" in page.inner_text(".verdict")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True] * 4
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True] * 2
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert (
             all(HOSTILE in text for text in page.locator(".samples").all_inner_texts())
