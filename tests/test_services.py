@@ -252,7 +252,7 @@ nightly()
         "prefect.events.worker:EventsWorker.drain_all",
         "prefect.logging.handlers:APILogWorker.drain_all",
         "prefect.utilities.engine:emit_task_run_state_change_event",
-        "prefect.runner:_scheduled_run_poller.critical_service_loop",
+        "prefect.runner._scheduled_run_poller:critical_service_loop",
         "prefect.server.database:provide_database_interface",
         "prefect.server.api.server:create_app",
         "mlflow.store.tracking.sqlalchemy_store:SqlAlchemyStore",

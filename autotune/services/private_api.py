@@ -50,5 +50,6 @@ def create_mlflow_store(database: Path, artifacts: Path) -> None:
 def keep_polling_through_outages() -> None:
     """Prefect's runner ends after three failed polls, and takes the firing in hand with it."""
     from prefect.runner import _scheduled_run_poller as poller
+    from prefect.runner._scheduled_run_poller import critical_service_loop
 
-    poller.critical_service_loop = partial(poller.critical_service_loop, consecutive=1_000_000)
+    poller.critical_service_loop = partial(critical_service_loop, consecutive=1_000_000)
