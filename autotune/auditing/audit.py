@@ -55,13 +55,13 @@ def audit(run: str | Path, replay: int = 0, run_code: bool = False, mlflow: bool
         except RecordError as error:
             report.failures.append({"file": "steps", "rule": str(error)})
         else:
-            _rework(whole.journal, report, replay, run_code)
-    if not report.failures and not is_listed_truly(Run.open(path)):
+            reworked = _rework(whole.journal, report, replay, run_code)
+    if not report.failures and not is_listed_truly(reworked):
         report.failures.append({"file": "result.json", "rule": "it must be the record's result: delete it"})
     if report.failures:
         report.unchecked.append("whatever comes after the first broken rule")
     elif mlflow:
-        _compare_with_mlflow(Run.open(path), report)
+        _compare_with_mlflow(reworked, report)
     report.passed = not report.failures
     return report
 
@@ -107,7 +107,8 @@ def _by_this_code(steps: list[Step]) -> list[Step]:
     return found
 
 
-def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) -> None:
+def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) -> Run:
+    """Gives the run as far as it is sound."""
     ours = _by_this_code(journal.steps)
     run, replay, is_ours = Run(journal.path), Replay(n_replayed, ours if n_replayed else []), set(ours)
     may_verify = may_replay = True
@@ -127,7 +128,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
                 error.args if isinstance(error, Broken) else ("record", f"its values must make sense ({error})")
             )
             report.failures.append({"file": f"steps/{step.folder.name}/{name}.parquet", "rule": rule})
-            return
+            return run
         run.journal.steps.append(step)
         run.absorb(step)
     report.notes += _notes(run)
@@ -163,6 +164,7 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
     )
     if not run.history.stop:
         report.unchecked.append("the run's end: it has not stopped, or its last steps are gone")
+    return run
 
 
 def _notes(run: Run) -> Iterator[str]:

@@ -29,7 +29,9 @@ def _hashed(texts: Iterable[bytes]) -> pl.Series:
 
 def digest_of(*columns: Iterable[int]) -> str:
     """Of a set of rows of hashes, whatever their order."""
-    rows = pl.DataFrame({str(i): column for i, column in enumerate(columns)}).sort(pl.all())
+    rows = pl.DataFrame({str(i): column for i, column in enumerate(columns)}).sort("0")
+    if (rows["0"] == rows["0"].shift()).any():  # seldom, and sorting by several columns is much slower
+        rows = rows.sort(pl.all())
     return hashlib.sha256(rows.to_numpy(order="c").astype(">u8").tobytes()).hexdigest()[:32]
 
 
