@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import toy
+from fake_openai import KEY
 from helpers import ROOT, rows_of, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -312,6 +313,7 @@ DATA = ROOT / "examples/data" if (ROOT / "examples/data/clinc").exists() else RO
 def test_init_and_run_work_on_public_data(name, told, reply, server, monkeypatch):
     if not (DATA / name).exists():
         pytest.skip("needs the public data")
+    monkeypatch.setenv("DEEPSEEK_API_KEY", KEY)
     golds = dict(rows_of(DATA / name).select("prompt", "answer").iter_rows())
     server.reply = lambda prompt: reply.format(golds[prompt.rpartition("\n\nThink step")[0]])
     init(DATA / name, Path("a.toml"), overrides=[f"teacher.base_url={server.url}"])

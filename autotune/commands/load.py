@@ -42,9 +42,8 @@ class Tuned:
     @cached_property
     def predictor(self) -> Predictor:
         run, members = self.run, self.certificate.look.members
-        config = run.config.model_copy(
-            update={"epsilon": run.history.first_config.epsilon}
-        )  # which fixed the vote's size
+        first_epsilon = run.history.first_config.epsilon  # which fixed the vote's size
+        config = run.config.model_copy(update={"epsilon": first_epsilon})
         return Predictor(
             config, run.components.identities, members, {model: run.model_folder(model) for model in members}
         )
