@@ -171,5 +171,5 @@ def ui(
     """Serve Prefect's and MLflow's UIs on loopback."""
     from autotune.services.ui import serve
 
-    said = "Prefect: {prefect}\nMLflow:  {mlflow}\nCtrl-C stops both."
+    said = "Prefect: {prefect}\nMLflow:  {mlflow_runs}\nCtrl-C stops both."
     serve(prefect_port, mlflow_port, lambda sites: emit(sites, as_json, said.format_map))

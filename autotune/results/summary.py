@@ -35,7 +35,7 @@ def failed_firing(result: "Result") -> str | None:
 
 def outlook(result: "Result") -> list[tuple[str, str]]:
     """For a run that is not certified: why, what to do, and what that would take."""
-    rows = [("the limit", f"{result.limit}: {result.cause}"), ("next", str(result.next_step))] if result.limit else []
+    rows = [("the limit", f"{result.limit}. {result.cause}"), ("next", str(result.next_step))] if result.limit else []
     if result.forecast and result.limit in (None, "budget", "student"):
         rows.append(("forecast", expectation(result.forecast, "rollouts" if result.n_reference else "traces")))
     return rows

@@ -1,6 +1,7 @@
 """Prefect's and MLflow's own UIs over the local stores, on loopback only."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,8 +14,9 @@ from contextlib import ExitStack, suppress
 from autotune.errors import AutoTuneError, InputError
 from autotune.homes import home
 from autotune.services.child_process import child_process
-from autotune.services.mlflow_mirror import create_store
+from autotune.services.mlflow_mirror import create_store, last_sync
 from autotune.services.prefect_server import embedded_server
+from autotune.storage.run import all_runs
 
 
 def serve(prefect_port: int, mlflow_port: int, announce: Callable[[dict[str, str]], None]) -> None:
@@ -32,8 +34,14 @@ def serve(prefect_port: int, mlflow_port: int, announce: Callable[[dict[str, str
         sites = {"prefect": api.removesuffix("/api"), "mlflow": f"http://127.0.0.1:{mlflow_port}"}
         for url in (f"{api}/health", f"{sites['mlflow']}/health"):
             _wait_for(url)
-        announce(sites)
+        announce(sites | {"mlflow_runs": f"{sites['mlflow']}/{_page_of_runs()}"})
         mlflow.wait()
+
+
+def _page_of_runs() -> str:
+    """MLflow's own first page is about tracing chats."""
+    urls = (last_sync(path).get("url", "") for path in all_runs())
+    return next((found[0] for url in urls if (found := re.search(r"#/experiments/\w+/runs", url))), "")
 
 
 def _wait_for(url: str) -> None:
