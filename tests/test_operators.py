@@ -120,6 +120,7 @@ def test_mlflow_shows_the_outcome_and_never_deletes_a_registered_models_files(pa
     assert mirror.client.get_experiment(mirrored.info.experiment_id).name == "team/reasoning"
     assert (mirrored.data.metrics["Teacher traces"], mirrored.data.metrics["Certified"]) == (result.n_cot, 1)
     assert mirrored.data.tags["mlflow.note.content"].startswith("**Certified")
+    assert mirrored.data.tags["outcome"] == "Certified"
     assert [one.dataset.digest for one in mirrored.inputs.dataset_inputs] == [result.prompts_digest]
 
     mirror.client.set_tag(holder, "autotune.run_id", Run.open("toy").history.configured.run_id)

@@ -69,6 +69,13 @@ def key_of(text: str) -> str:
     return key if key == text else f"{key}_{draws.key(text) >> 48:04x}"  # C# is not C+
 
 
+def outcome_of(run: Run) -> str:
+    """For a tag, which a run's page shows at the top. MLflow's own status says only that it finished."""
+    if not run.history.stop:
+        return "Unfinished"
+    return "Certified" if from_record(run).certified else "Not certified"
+
+
 def description_of(run: Run) -> str:
     """In Markdown. What comes from the user's files is set as code, and so stays text."""
     result = from_record(run)

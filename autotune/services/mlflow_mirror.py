@@ -19,6 +19,7 @@ from autotune.services.mlflow_contents import (
     dataset_of,
     description_of,
     evaluation_metrics,
+    outcome_of,
     parameters_of,
     points_of,
 )
@@ -183,6 +184,7 @@ class MlflowMirror:
         tags |= {f"revision.{part}": revision for part, revision in json.loads(history.configured.identities).items()}
         tags |= {
             "autotune.head": f"{head.folder.name} {head.digest}",
+            "outcome": outcome_of(run),
             "stop_reason": history.stop.reason if history.stop else "",
         }
         if run.editions and history.edition.digest not in [
