@@ -1,4 +1,4 @@
-"""Each family of models, from loading to export, against plain transformers and peft."""
+"""Each family of models, from loading to export, against plain transformers and peft, on a GPU if there is one."""
 
 import math
 import re
@@ -12,6 +12,7 @@ import transformers
 from families import FAMILIES, WINDOW, save, student_of, train
 from safetensors.torch import load_file
 
+from autotune.students.hardware import pick_device
 from autotune.students.traits import traits_of
 from autotune.types import TrainingRun
 
@@ -21,7 +22,7 @@ GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "temperature": None}
 
 
 def plain_log_prob(model, prompt, target):
-    logits = model(input_ids=torch.tensor([prompt + target[:-1]])).logits[0, len(prompt) - 1 :]
+    logits = model(input_ids=torch.tensor([prompt + target[:-1]], device=model.device)).logits[0, len(prompt) - 1 :]
     return logits.log_softmax(1)[range(len(target)), target].sum()
 
 
@@ -36,17 +37,19 @@ def responses_by(code, folder):
 def test_a_family_decodes_trains_resumes_and_exports_as_plain_transformers_does(name, tmp_path, monkeypatch):
     base = save(FAMILIES[name], tmp_path / "base")
     student = student_of(base, template="Q: {prompt}")
-    network, plain = student.network, transformers.AutoModelForCausalLM.from_pretrained(base)
+    network, device = student.network, pick_device("auto")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base).to(device)
     paths = {math.inf: "fast", WINDOW: "fast inside the window", 0: "plain"}
     assert paths[network.traits.max_fast_length] == FAMILIES[name].path
     with monkeypatch.context() as patch:  # as a large model in bfloat16 is checked
         patch.setattr("autotune.students.fast.agreement.MAX_COPIED_PARAMETERS", 0)
-        rounded = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+        rounded = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).to(device)
         assert paths[traits_of(rounded).max_fast_length] == FAMILIES[name].path
 
     # In one batch: rows that stay inside the window or below longrope's switch, that cross it, and that begin beyond.
     for prompt, found in zip(PROMPTS, network.generate(PROMPTS, np.array([10, 10, 4, 6]), [], None), strict=True):
-        written = plain.generate(torch.tensor([prompt]), max_new_tokens=len(found.tokens), eos_token_id=None, **GREEDY)
+        tokens = torch.tensor([prompt], device=device)
+        written = plain.generate(tokens, max_new_tokens=len(found.tokens), eos_token_id=None, **GREEDY)
         assert found.tokens == written[0, len(prompt) :].tolist()
 
     adapter = train(student, tmp_path / "whole")
@@ -66,7 +69,8 @@ def test_a_family_decodes_trains_resumes_and_exports_as_plain_transformers_does(
     with pytest.raises(KeyboardInterrupt):
         train(student, tmp_path / "resumed", progress=interrupt)
     resumed = train(student, tmp_path / "resumed", progress=interrupt)
-    torch.testing.assert_close(load_file(resumed / "adapter_model.safetensors"), weights, atol=0, rtol=0)
+    tolerance = 0 if device.type == "cpu" else 1e-3  # some of a GPU's kernels add in a varying order
+    torch.testing.assert_close(load_file(resumed / "adapter_model.safetensors"), weights, atol=tolerance, rtol=0)
 
     # The loss and its gradients, in chunks of three tokens.
     monkeypatch.setattr("autotune.students.output_layer.CHUNK_LOGITS", 1000)
