@@ -209,6 +209,8 @@ class Run:
                 trace_set.add(
                     tables.asked_of(step.table("asked")), (Trace(**row) for row in traces.iter_rows(named=True))
                 )
+            case Trained() as trained if trained.n_examples and self.config.source.is_the_student:
+                trace_set.offer_to_new_student()
             case Edition() as edition:
                 trace_set.start_again()
                 trace_set.owned.clear()

@@ -29,7 +29,7 @@ def query(
         warn=warn,
     )
     collect_batch(source.settings, wanted.budget, context)
-    delivery = source.fetch(wanted.prompts, wanted.trace_set, wanted.allowance, context)
+    delivery = source.fetch(wanted.prompts, wanted.trace_set, wanted.allowance, context, plan.max_tries)
     charges = [(charge.request, charge.usd, charge.state == "settled", charge.reserved) for charge in ledger.charges()]
     files = tables.traces_tables(delivery.traces) | {
         "asked": tables.asked_table(delivery.asked),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
-from autotune.method import certificate
+from autotune.method import allocation, certificate
 from autotune.method.bounds import standard_error
 from autotune.method.history import History, Round
 from autotune.method.records import UNTRAINED, Configured, Plan, StopReason
@@ -49,13 +49,20 @@ class Uniform(Curriculum):
     """Next-token prediction on prompts as they come: Proposition 3.1, or Algorithm 4 with a reference."""
 
     can_tighten = True
-    growth = 1 / 4  # a phase's quota, as a share of what has been bought
+
+    @property
+    def growth(self) -> float:
+        """A phase's quota, as a share of what has been bought."""
+        return 1 / 4
 
     def judges(self, history: History) -> tuple[int, ...]:
         return ()
 
     def retries(self, history: History) -> int:
         return 0
+
+    def max_tries(self, history: History) -> int | None:
+        return None
 
     def quota(self, history: History, n_asked: int) -> int:
         return max(history.configured.first_quota // 2, 1, math.ceil(n_asked * self.growth))
@@ -123,6 +130,7 @@ class Uniform(Curriculum):
             judges=judges,
             accept=(1.0, 0.0) if judges else (1.0,),
             retries=retries,
+            max_tries=self.max_tries(history),
         )
 
     def _worth_training_more(self, rounds: list[Round]) -> bool:
@@ -163,10 +171,23 @@ class FilterOnce(Uniform):
 class Counterexample(Uniform):
     """The paper's loop with the simplest weight: accept a prompt when the latest model gets it wrong."""
 
-    growth = 1 / 16  # failures of one model are alike, and one trace often cures several
+    @property
+    def growth(self) -> float:
+        """Failures of one model are alike, and one trace often cures several."""
+        return super().growth if self.config.source.is_the_student else 1 / 16
 
     def judges(self, history: History) -> tuple[int, ...]:
-        return history.rounds[-1].members
+        """Where the student writes its own traces, a prompt's first rollout is its screening, and is learned from."""
+        return () if self.config.source.is_the_student else history.rounds[-1].members
+
+    def max_tries(self, history: History) -> int | None:
+        """After a round that kept nothing, prompts get all their tries: that shows whether the source is of any use."""
+        source, last = self.config.source, history.rounds[-1]
+        if (last.queried.n_asked and not last.queried.n_kept) or not source.stops_at_first_keeper:
+            return None
+        if source.is_the_student:
+            return allocation.tries_for_student(1 - last.measured.error)
+        return None if source.log_floor is None else allocation.tries_for_reference(math.exp(-source.log_floor))
 
     def retries(self, history: History) -> int:
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""

@@ -94,6 +94,7 @@ class Plan:
     max_passing_error: float | None = None  # validation may stop once the error is clearly above this,
     min_wrong: int = 0  # and this many prompts have failed
     retries: int = 0  # samples of the last judge on each accepted prompt, before the source is asked
+    max_tries: int | None = None  # a prompt that the source fails so often in this round is put off
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ With a teacher that is a paid query and a retry or two. With a reference it is A
 departs from the paper in one way by default: a prompt is left at its first verified trace.
 """
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
+from autotune.method.allocation import HOPELESS_MASS
 from autotune.method.bounds import upper_bound
 from autotune.protocols import RoundContext, TraceWriter, Verifier
 from autotune.sources.judging import Judged, judge
@@ -40,9 +42,17 @@ class Source:
     delta: float
 
     def fetch(
-        self, selected: Sequence[Prompt], trace_set: TraceSet, allowance: int | None, context: RoundContext
+        self,
+        selected: Sequence[Prompt],
+        trace_set: TraceSet,
+        allowance: int | None,
+        context: RoundContext,
+        put_off_after: int | None = None,
     ) -> Delivery:
-        """`allowance` is the most replies that the budget permits. What the run holds is not asked for again."""
+        """`allowance` is the most replies that the budget permits. What the run holds is not asked for again.
+
+        With `put_off_after`, a prompt is left for a later round after so many tries, or once it looks hopeless.
+        """
         wanted = [prompt for prompt in {p.key: p for p in selected}.values() if not trace_set.is_settled(prompt.key)]
         delivery, recent = Delivery(), trace_set.recent.copy()
         max_tries = self.settings.max_tries(max(1, len(selected)), self.delta)
@@ -50,8 +60,7 @@ class Source:
         n_begun = max((i + 1 for i, prompt in enumerate(wanted) if prompt.key in begun), default=0)
         while (start := len(delivery.asked)) < len(wanted) and not delivery.halt:
             chunk = wanted[start : max(n_begun, start + self._chunk_size(recent))]
-            tries = {prompt.key: trace_set.tries.get(prompt.key, 0) for prompt in chunk}
-            asked = _Chunk(self, chunk, tries, max_tries, allowance, context, delivery).serve()
+            asked = _Chunk(self, chunk, trace_set, max_tries, put_off_after, allowance, context, delivery).serve()
             delivery.asked += asked
             recent.extend(prompt.state == "kept" for prompt in asked if prompt.is_judged)
             if not delivery.halt and upper_bound(sum(recent), len(recent), 0.05) < self.settings.least_yield:
@@ -70,14 +79,18 @@ class _Chunk:
 
     source: Source
     prompts: list[Prompt]
-    tries: dict[int, int]  # by key, as are the others
+    trace_set: TraceSet
     max_tries: int
+    put_off_after: int | None
     allowance: int | None
     context: RoundContext
     delivery: Delivery
 
     def __post_init__(self) -> None:
         self.settings, self.grader = self.source.settings, Grader(self.source.verifier)
+        self.tries = {p.key: self.trace_set.tries.get(p.key, 0) for p in self.prompts}  # by key, as are the others
+        self.last_try = {key: self.trace_set.earlier_tries.get(key, 0) + self.max_tries for key in self.tries}
+        self.wrong_replies: dict[int, dict[str, float]] = defaultdict(dict)  # each with its probability
         self.rows: dict[tuple, Trace] = {}
         self.kept: set[int] = set()
         self.ended: dict[int, State] = {}  # asking these again would be of no use now
@@ -98,7 +111,7 @@ class _Chunk:
 
     def _is_pending(self, prompt: Prompt) -> bool:
         is_done = prompt.key in self.ended or (prompt.key in self.kept and self.settings.stops_at_first_keeper)
-        return not is_done and self.tries[prompt.key] < self.max_tries
+        return not is_done and self.tries[prompt.key] < self.last_try[prompt.key]
 
     def _state(self, prompt: Prompt) -> State:
         if prompt.key in self.kept:
@@ -125,7 +138,7 @@ class _Chunk:
         wave = [
             Request(prompt, sample)
             for prompt in pending
-            for sample in range(self.tries[prompt.key], min(self.max_tries, self.tries[prompt.key] + width))
+            for sample in range(self.tries[prompt.key], min(self.last_try[prompt.key], self.tries[prompt.key] + width))
         ]
         allowed = self._affordable(wave)
         replies = self.source.generator.generate(allowed, self.context) if allowed else []
@@ -141,6 +154,18 @@ class _Chunk:
                 self.ended[key] = "deferred"
             elif outcome in ("rejected", "hidden"):  # another try would meet the same end
                 self.ended[key] = "uncovered"
+            elif self.put_off_after and outcome != "kept":
+                self._put_off_if_due(key, judged.reply, self.put_off_after)
+
+    def _put_off_if_due(self, key: int, wrong: Reply, most_tries: int) -> None:
+        if wrong.log_prob is not None and self.settings.is_the_student:
+            self.wrong_replies[key][wrong.text] = math.exp(wrong.log_prob)
+        is_hopeless = sum(self.wrong_replies[key].values()) > HOPELESS_MASS
+        has_had_its_share = self.tries[key] - self.trace_set.tries.get(key, 0) >= most_tries
+        if self.tries[key] >= self.last_try[key]:  # a wave may hold several of its tries
+            self.ended[key] = "uncovered"
+        elif is_hopeless or has_had_its_share:
+            self.ended[key] = "put_off"
 
     def _affordable(self, requests: list) -> list:
         return requests if self.allowance is None else requests[: self.allowance - self.delivery.n_replies]

@@ -27,6 +27,7 @@ State = Literal[
     "kept",
     "uncovered",  # given up on: the eta of Remark 4.4
     "open",  # it has tries left for a later round
+    "put_off",  # the same, because the round's rollouts were better spent on others
     "deferred",  # left alone until the run is next started
     "interrupted",  # the budget ran out first
 ]
@@ -65,7 +66,7 @@ class Asked(NamedTuple):
     @property
     def is_judged(self) -> bool:
         """It says something of how good the source is."""
-        return self.state not in ("interrupted", "deferred")
+        return self.state not in ("interrupted", "deferred", "put_off")
 
 
 @dataclass
@@ -76,6 +77,7 @@ class TraceSet:
     owned: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the user's own
     solved: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the student's own
     tries: dict[int, int] = field(default_factory=dict)
+    earlier_tries: dict[int, int] = field(default_factory=dict)  # with `self`: those of students before the latest
     uncovered: set[int] = field(default_factory=set)
     deferred: set[int] = field(default_factory=set)
     first_limited: dict[int, int] = field(default_factory=dict)  # the first sample that met one of the source's limits
@@ -85,6 +87,7 @@ class TraceSet:
     def add(self, asked: Iterable[Asked], traces: Iterable[Trace]) -> None:
         for prompt in asked:
             self.inputs[prompt.key], self.tries[prompt.key] = prompt.input, prompt.tries
+            self.uncovered.discard(prompt.key)
             if prompt.state == "uncovered":
                 self.uncovered.add(prompt.key)
             elif prompt.state == "deferred":
@@ -103,7 +106,13 @@ class TraceSet:
         return self.bought.get(key) or self.owned.get(key) or self.solved.get(key, ())
 
     def is_settled(self, key: int) -> bool:
-        return key in self.bought or key in self.owned or key in self.uncovered or key in self.deferred
+        if key in self.bought or key in self.owned or key in self.deferred:
+            return True
+        return key in self.uncovered and self.tries[key] != self.earlier_tries.get(key)
+
+    def offer_to_new_student(self) -> None:
+        """Expert iteration: what one student could not solve, the next has all its tries for."""
+        self.earlier_tries = {key: n for key, n in self.tries.items() if key not in self.bought}
 
     def start_again(self, new_source: bool = False, more_tries: bool = False, new_limits: bool = False) -> None:
         """The config or the prompts have changed, or the run was started again."""
@@ -113,6 +122,7 @@ class TraceSet:
             self.uncovered.clear()
         if new_source:
             self.tries.clear()
+            self.earlier_tries.clear()
             self.first_limited.clear()
         if new_limits:
             self.uncovered -= self.first_limited.keys()
