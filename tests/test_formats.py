@@ -22,9 +22,12 @@ def unpack(name, home):
     return json.loads((home / "results.json").read_text())
 
 
-@pytest.fixture
-def stored(home):
-    return unpack("1-interrupted", home)
+@pytest.fixture(params=["1-interrupted", "2"])
+def stored(home, request):
+    return unpack(request.param, home)
+
+
+only_format_1 = pytest.mark.parametrize("stored", ["1-interrupted"], indirect=True)
 
 
 @pytest.fixture
@@ -40,7 +43,7 @@ def run_again(name, home, *overrides):
     return run(Run.open(name).config, HERE, f"prompts.path={home / 'prompts' / name}.jsonl", *overrides)
 
 
-@pytest.mark.parametrize("archive", ["1", "1-interrupted"])
+@pytest.mark.parametrize("archive", ["1", "1-interrupted", "2"])
 def test_each_run_opens_as_it_was_and_passes_its_audit(archive, home):
     for name, expected in unpack(archive, home).items():
         found = autotune.load(name).result.as_dict()  # which may have gained fields
@@ -48,6 +51,14 @@ def test_each_run_opens_as_it_was_and_passes_its_audit(archive, home):
             assert {field: now[field] for field in then} == then
         report = autotune.audit(name, replay=10)
         assert report.failures == [] and "other code made them" in report.unchecked[0]
+
+
+@pytest.mark.parametrize("name", ["certified", "retries", "grouped"])
+def test_a_stored_model_answers_as_it_did_on_its_certificate_prompts(name, stored):
+    tuned = autotune.load(autotune.resume(name, [HERE], track=False).path)
+    rows = tuned.run.editions[-1].table("certificate")
+    answers = [row["answer"] for row in tuned.predict(rows["prompt"].to_list())]
+    assert (pl.Series(answers) != rows["answer"]).sum() == stored[name]["n_wrong"]
 
 
 def test_the_trace_store_still_serves(home):
@@ -86,6 +97,7 @@ def test_a_paid_run_goes_on_and_buys_nothing_again(name, stored, server):
     assert autotune.audit(name).failures == []
 
 
+@only_format_1
 def test_a_renewed_delta_is_noted_and_going_on_scores_the_whole_file(stored):
     assert "covers only the newer rows" in autotune.audit("grown").notes[0]
     assert "covers only the newer rows" in autotune.load("grown").result.notes[0]
@@ -95,10 +107,12 @@ def test_a_renewed_delta_is_noted_and_going_on_scores_the_whole_file(stored):
     assert autotune.audit("grown").failures == []
 
 
+@only_format_1
 def test_spellings_on_two_sides_of_a_stored_split_are_noted(stored):
     assert "in another spelling" in autotune.audit("respelled").notes[0]
     assert autotune.audit("certified").notes == []
 
 
+@only_format_1
 def test_the_better_model_of_a_tightened_run_is_served(stored):
     assert autotune.load("tightened").predictor.members == (5,)
