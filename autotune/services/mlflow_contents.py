@@ -9,7 +9,7 @@ from autotune.config.loading import flatten
 from autotune.method.history import Certificate
 from autotune.method.records import Configured, Look, Plan, Scored, Stop
 from autotune.results import summary
-from autotune.results.result import COUNTS, DOLLARS, from_record, phases_of
+from autotune.results.result import COUNTS, DOLLARS, Result, phases_of
 from autotune.storage.run import Run
 
 Points = dict[tuple[str, int], float]  # by metric and phase
@@ -69,16 +69,15 @@ def key_of(text: str) -> str:
     return key if key == text else f"{key}_{draws.key(text) >> 48:04x}"  # C# is not C+
 
 
-def outcome_of(run: Run) -> str:
+def outcome_of(result: Result) -> str:
     """For a tag, which a run's page shows at the top. MLflow's own status says only that it finished."""
-    if not run.history.stop:
+    if not result.stop_reason:
         return "Unfinished"
-    return "Certified" if from_record(run).certified else "Not certified"
+    return "Certified" if result.certified else "Not certified"
 
 
-def description_of(run: Run) -> str:
+def description_of(run: Run, result: Result) -> str:
     """In Markdown. What comes from the user's files is set as code, and so stays text."""
-    result = from_record(run)
     headline = summary.verdict(result) if run.history.stop else "This run has not finished."
     rows = [*summary.outlook(result), *summary.setting(run), *summary.costs(result)]
     lines = [f"- {name}: `{' '.join(text.replace('`', '').split())[:300]}`" for name, text in rows]

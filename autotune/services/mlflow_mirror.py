@@ -14,6 +14,7 @@ from autotune.config import Config
 from autotune.files import atomic, digest
 from autotune.homes import home
 from autotune.method.records import Configured
+from autotune.results.result import from_record
 from autotune.services.mlflow_contents import (
     Points,
     dataset_of,
@@ -169,7 +170,7 @@ class MlflowMirror:
     def _log(self, run: Run, mirrored_id: str, points: Points, status: str | None) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
-        history, head = run.history, run.journal.steps[-1]
+        history, head, result = run.history, run.journal.steps[-1], from_record(run)
         configured = history.records[0]
         assert isinstance(configured, Configured)
         first, now = parameters_of(configured), parameters_of(history.configured)
@@ -184,7 +185,7 @@ class MlflowMirror:
         tags |= {f"revision.{part}": revision for part, revision in json.loads(history.configured.identities).items()}
         tags |= {
             "autotune.head": f"{head.folder.name} {head.digest}",
-            "outcome": outcome_of(run),
+            "outcome": outcome_of(result),
             "stop_reason": history.stop.reason if history.stop else "",
         }
         if run.editions and history.edition.digest not in [
@@ -197,7 +198,7 @@ class MlflowMirror:
         if mirrored.data.tags.get("autotune.description", _digest_of("")) == _digest_of(
             written
         ):  # nobody has edited it
-            tags |= {_DESCRIPTION: (text := description_of(run)), "autotune.description": _digest_of(text)}
+            tags |= {_DESCRIPTION: (text := description_of(run, result)), "autotune.description": _digest_of(text)}
         if (report := run.path / "report.html").exists() and mirrored.data.tags.get("autotune.report") != digest(
             report
         ):
