@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from autotune.errors import warn
 from autotune.types import (
+    Evidence,
     Floats,
     Input,
     Progress,
@@ -26,6 +27,10 @@ from autotune.types import (
 
 class Model(Protocol):
     """A frozen model. Each result depends on the arguments alone."""
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """None if it has neither probabilities nor samples that vary."""
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts: ...
 

@@ -22,6 +22,8 @@ Verdict = Literal["correct", "wrong", "no_answer", "raised", "error"]
 """The last two are faults of the verifier: the user's function raised on this answer, or the check did not finish."""
 Finish = Literal["complete", "cut_off", "refused", "rejected", "deferred"]
 """The last two are no reply: the server will not take this prompt, or keeps failing on it."""
+Evidence = Literal["probability", "samples"]
+"""What shows how sure a model is: the probability of its reply, or only how its samples vary."""
 RequestId = tuple[int, int]
 """A prompt's key, and the number of the try."""
 Progress = Callable[[int, int], None]
@@ -72,7 +74,7 @@ class Rollouts(NamedTuple):
 
     texts: list[str]
     cut_off: Bools  # hit the token limit, or the prompt left no room
-    log_probs: Floats | None = None  # of each sampled text, where the model knows it
+    log_probs: Floats | None = None  # of each text, where the model gets it at no cost
 
 
 class Request(NamedTuple):

@@ -51,7 +51,7 @@ class Vllm(Handler):
         log_probs = torch.cat(written.logits).log_softmax(1)[range(len(tokens)), tokens].tolist()
         finish = "stop" if tokens[-1] in body["stop_token_ids"] else "length"
         choice = {"token_ids": tokens, "finish_reason": finish, "logprobs": {"token_logprobs": log_probs}}
-        self.send(200, {"choices": [choice]})
+        self.send(200, {"choices": [choice if "logprobs" in body else choice | {"logprobs": None}]})
 
 
 @pytest.fixture
@@ -75,7 +75,8 @@ def test_a_server_gives_the_local_replies_past_its_length_cap_and_after_another_
     adapter = train(local, Path("adapter").absolute())
     for folder, is_race in ((None, False), (adapter, False), (adapter, True)):
         vllm.hides_next_listing = is_race
-        assert served.load(folder).greedy(["1+1"]).texts == local.load(folder).greedy(["1+1"]).texts
+        theirs, ours = (student.load(folder).greedy(["1+1"]) for student in (served, local))
+        assert theirs.texts == ours.texts and theirs.log_probs == pytest.approx(ours.log_probs, abs=0.01)
     assert len(vllm.models) == 2
 
 

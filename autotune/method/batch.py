@@ -47,7 +47,8 @@ class PromptBatch:
 
     def greedy(self, model: int, rows: Ints) -> Replies:
         if known := self.known.get(model):
-            return Replies(known.answers[rows], known.texts[rows])
+            log_probs = None if known.log_probs is None else known.log_probs[rows]
+            return Replies(known.answers[rows], known.texts[rows], log_probs)
         return self._replies(rows, self.models(model).greedy(self._inputs[rows].tolist()))
 
     def sample(self, model: int, rows: Ints, seeds: Seeds) -> Replies:

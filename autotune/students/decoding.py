@@ -42,7 +42,7 @@ class Decoder(Protocol):
 class Decoded(NamedTuple):
     tokens: Tokens  # without the end-of-text token
     ended: bool  # False: it ran into its limit, or the prompt left no room
-    log_prob: float  # under the sampling distribution; 0 for greedy decoding
+    log_prob: float  # under the sampling distribution, or for greedy decoding the model's own
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class Replies:
     def extend(self, rows: Ints, logits: Tensor) -> Tensor:
         """Choose each row's next token."""
         if self.seeds is None:
-            tokens = logits.max(1).indices
+            tokens, log_probs = _likeliest(logits)
         else:
             seeds = draws.mix(self.seeds[rows], self.lengths[rows])
             tokens, log_probs = _sample(logits.float() / self.temperature, seeds)
-            self.log_probs[rows] += log_probs.cpu().numpy()
+        self.log_probs[rows] += log_probs.cpu().numpy()
         chosen = tokens.cpu().numpy()
         self.written[rows, self.lengths[rows]] = chosen
         self.ended[rows] = np.isin(chosen, self.stops)
@@ -103,6 +103,12 @@ class Replies:
             Decoded(tokens=self.written[i, :length].tolist(), ended=bool(self.ended[i]), log_prob=self.log_probs[i])
             for i, length in enumerate(self.lengths)
         ]
+
+
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest token, and its log-probability."""
+    tokens = logits.max(1).indices
+    return tokens, logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
 
 
 def _sample(logits: Tensor, seeds: Seeds) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from autotune.students.hardware import is_out_of_memory, pick_device, pick_dtype
 from autotune.students.memory import weight_bytes
 from autotune.students.network import Network
 from autotune.students.tokens import batches_by_tokens
-from autotune.types import Floats, Input, Rollouts, Seeds
+from autotune.types import Evidence, Floats, Input, Rollouts, Seeds
 
 transformers.logging.disable_progress_bar()
 
@@ -53,6 +53,7 @@ class LanguageModel:
     context_length: int
     temperature: float = 1.0
     remote_generate: Callable[..., list[Decoded]] | None = None  # a server's, in place of `Network.generate`
+    evidence: Evidence = "probability"
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         return self._roll_out(inputs, None)
@@ -80,8 +81,9 @@ class LanguageModel:
 
         generate = self.remote_generate or self.get_network().generate
         decoded = generate(prompts, limits, self.codec.stops, flat_seeds, self.temperature)
+        is_certain = seeds is not None and self.temperature == 0  # each sample is the greedy reply
         return Rollouts(
             texts=self.codec.texts([row.tokens for row in decoded]),
             cut_off=np.array([not row.ended for row in decoded]),
-            log_probs=None if seeds is None else np.array([row.log_prob for row in decoded]),
+            log_probs=np.array([0.0 if is_certain else row.log_prob for row in decoded]),
         )

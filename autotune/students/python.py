@@ -12,7 +12,7 @@ import numpy as np
 
 from autotune.config.user_code import load_object
 from autotune.errors import AutoTuneError, InputError
-from autotune.types import Floats, Input, Rollouts, Seeds, TrainingResult, TrainingRun
+from autotune.types import Evidence, Floats, Input, Rollouts, Seeds, TrainingResult, TrainingRun
 
 
 @contextmanager
@@ -27,6 +27,7 @@ def _no_exit() -> Iterator[None]:
 @dataclass(frozen=True)
 class PythonModel:
     get_instance: Callable[[], Any]  # called at each use: only a few models stay in memory
+    evidence: Evidence | None
 
     @_no_exit()
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
@@ -35,7 +36,7 @@ class PythonModel:
     @_no_exit()
     def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
         repeated = [prompt for prompt in inputs for _ in range(seeds.shape[1])]
-        if not hasattr(self.get_instance(), "sample"):  # it is deterministic: each text has probability 1
+        if self.evidence is None:  # it is deterministic: each text has probability 1
             return self.greedy(repeated)._replace(log_probs=np.zeros(seeds.size))
         return _rollouts(self.get_instance().sample(repeated, seeds.ravel().tolist()), seeds.size)
 
@@ -65,7 +66,7 @@ class PythonStudent:
         self._cached_instance = lru_cache(maxsize=models_in_memory)(self._new_instance)
 
     def load(self, folder: Path | None) -> PythonModel:
-        return PythonModel(partial(self._cached_instance, folder))
+        return PythonModel(partial(self._cached_instance, folder), "samples" if hasattr(self.cls, "sample") else None)
 
     @_no_exit()
     def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:

@@ -76,10 +76,10 @@ class ServedModel:
             sampling: dict[str, Any] = {"temperature": 0}
             if seed is not None:
                 own_seed = draws.key(seed, len(tokens)) if tokens else seed
-                sampling = {"temperature": temperature, "seed": own_seed >> 1, "logprobs": 0}  # its seeds are signed
+                sampling = {"temperature": temperature, "seed": own_seed >> 1}  # its seeds are signed
             choice = self._request(model, prompt + tokens, limit - len(tokens), stops, **sampling)
             tokens += [token for token in choice["token_ids"] if token not in stops]
-            log_prob += 0.0 if seed is None else sum(choice["logprobs"]["token_logprobs"])
+            log_prob += sum(choice["logprobs"]["token_logprobs"])
             if choice["finish_reason"] == "stop":
                 return Decoded(tokens, ended=True, log_prob=log_prob)
             if not choice["token_ids"]:
@@ -88,7 +88,7 @@ class ServedModel:
 
     def _request(self, model: str, prompt: Tokens, limit: int, stops: Tokens, **sampling: Any) -> dict[str, Any]:
         body = {"model": model, "prompt": prompt, "max_tokens": limit, "stop_token_ids": stops}
-        body |= {"return_token_ids": True, **_PLAIN_SAMPLING, **sampling}
+        body |= {"return_token_ids": True, "logprobs": 0, **_PLAIN_SAMPLING, **sampling}
         response: Any = self.client.post("/completions", cast_to=object, body=body)
         return response["choices"][0]
 
@@ -96,9 +96,7 @@ class ServedModel:
         """vLLM may accept an adapter and apply none of it. Score a few of its replies here, with and without it."""
         rows = sorted(np.flatnonzero(limits > 0).tolist(), key=lambda i: len(prompts[i]))[:CHECKED_PROMPTS]
         choices = [
-            self._request(
-                name, prompts[i], min(int(limits[i]), CHECKED_TOKENS), stops, temperature=1, seed=i, logprobs=0
-            )
+            self._request(name, prompts[i], min(int(limits[i]), CHECKED_TOKENS), stops, temperature=1, seed=i)
             for i in rows
         ]
         pairs = [(prompts[i], choice["token_ids"]) for i, choice in zip(rows, choices, strict=True)]

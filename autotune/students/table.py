@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from autotune import draws
 from autotune.errors import AutoTuneError
 from autotune.problems import Automaton
-from autotune.types import Floats, Input, Ints, Rollouts, Seeds, TrainingResult, TrainingRun
+from autotune.types import Evidence, Floats, Input, Ints, Rollouts, Seeds, TrainingResult, TrainingRun
 
 _COUNTS = "model.safetensors"
 _BATCH_SIZE = 4096  # prompts whose arrays fit in the processor's cache
@@ -28,6 +28,8 @@ def _transitions(problem: Automaton, inputs: Sequence[Input], traces: Sequence[s
 
 class Table:
     """The maximum-likelihood table. A transition that it has not seen leads anywhere with equal chance."""
+
+    evidence: Evidence = "probability"
 
     def __init__(self, problem: Automaton, counts: Floats) -> None:
         self.problem = problem
