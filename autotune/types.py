@@ -67,6 +67,7 @@ class Prompt(NamedTuple):
     answer: str | None = None  # gold
     trace: str | None = None  # what the `recorded` teacher would reveal
     extra: Mapping[str, Any] | None = None  # the other columns, for a `python` verifier
+    is_labelled: bool = True  # False: no reply to it can be verified
 
 
 class Rollouts(NamedTuple):

@@ -18,6 +18,7 @@ from autotune.results.result import from_record
 from autotune.services.prefect_runs import final_state
 from autotune.steps import inputs
 from autotune.steps.output import StepOutput
+from autotune.steps.preparing import read_again
 from autotune.steps.sampling import selection
 from autotune.storage.spending import discard_purchases, open_ledger
 from autotune.tasks.certify import certify
@@ -35,7 +36,10 @@ def train_until_certified(job: Job) -> State | None:
     run = job.run
     with job.reporting():
         _record_config(job)
+        was_buying_unlabelled = Plan in run.history.open_round and run.history.edition.n_unlabelled
         _finish_open_move(job)  # an interrupted move, on the prompts that it began with
+        if was_buying_unlabelled and job.prepared.new_edition:
+            job.prepared = read_again(run, job.prepared)
         if new := job.prepared.new_edition:  # the prompt files, as they were read before the flow began
             job.record(StepOutput(new.edition, new.others, large_tables=new.sets))
             job.warn(*prompt_notes(new.edition))

@@ -34,7 +34,7 @@ from autotune.method.records import (
 from autotune.problems import Drawn
 from autotune.problems.base import Side
 from autotune.protocols import Model, PromptSet
-from autotune.sources.trace_set import LIMITED, Trace, TraceSet
+from autotune.sources.trace_set import LEARNED, LIMITED, Trace, TraceSet
 from autotune.storage import tables
 from autotune.storage.deltas import BLOCK_ROWS, Rows
 from autotune.storage.journal import Journal, Step
@@ -44,8 +44,8 @@ from autotune.types import Ints, Prompt
 class StoredPrompts:
     """A `PromptSet` in Parquet, of which only a few blocks are in memory."""
 
-    def __init__(self, edition: Step, side: Side, size: int) -> None:
-        self.size = size
+    def __init__(self, edition: Step, side: Side, size: int, n_unlabelled: int) -> None:
+        self.size, self.n_labelled = size, size - n_unlabelled
         self._block = lru_cache(2)(lambda number: edition.stored(side).block(number))
 
     def __len__(self) -> int:
@@ -55,7 +55,10 @@ class StoredPrompts:
         blocks, offsets = np.divmod(np.asarray(positions, np.int64), BLOCK_ROWS)
         cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
         pieces = (self._block(int(blocks[start]))[offsets[start:end]] for start, end in pairwise(cuts))
-        return [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
+        prompts = [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
+        for i in np.flatnonzero(np.asarray(positions) >= self.n_labelled):
+            prompts[i] = prompts[i]._replace(is_labelled=False)
+        return prompts
 
 
 @lru_cache(3)
@@ -140,7 +143,7 @@ class Run:
             self._prompts[edition.number, side] = (
                 Drawn(self.components.problem, side, size)
                 if self.config.problem
-                else StoredPrompts(self.editions[number], side, size)
+                else StoredPrompts(self.editions[number], side, size, edition.n_unlabelled if side == "pool" else 0)
             )
         return self._prompts[edition.number, side]
 
@@ -205,7 +208,7 @@ class Run:
                     if trace is not None:
                         trace_set.inputs[key], trace_set.solved[key] = tables.unpack(*packed), (trace,)
             case Queried() as queried if queried.n_asked:
-                traces = self.traces(step).filter(pl.col("outcome").is_in(["kept", *LIMITED])).collect()
+                traces = self.traces(step).filter(pl.col("outcome").is_in([*LEARNED, *LIMITED])).collect()
                 trace_set.add(
                     tables.asked_of(step.table("asked")), (Trace(**row) for row in traces.iter_rows(named=True))
                 )

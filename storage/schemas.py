@@ -34,7 +34,7 @@ TABLES: dict[str, pa.Schema] = {
     "certificate": _PROMPTS,
     "owned": _PROMPTS,
     "sides": _schema(canonical_id=ID, side=TEXT),
-    "ranks": _schema(position=INT, id=ID, key=ID, consulted=INT, rank=INT, **_COSTS),
+    "ranks": _schema(position=INT, id=ID, key=ID, consulted=INT, rank=INT, confidence=FLOAT, **_COSTS),
     "selected": _schema(position=INT, id=ID, key=ID),
     "retries": _schema(key=ID, **_INPUT, trace=TEXT, **_COSTS),
     "asked": _schema(id=ID, key=ID, **_INPUT, tries=INT, state=TEXT, n_checks=INT),

@@ -28,6 +28,11 @@ def concat(name: str, tables: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat([pl.DataFrame(schema=SCHEMAS[name]), *tables], rechunk=True)
 
 
+def with_all_columns(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    """A column that an earlier format lacks is null."""
+    return pl.concat([pl.DataFrame(schema=SCHEMAS[name]), rows], how="diagonal")
+
+
 def pack(prompt: Input) -> tuple[str, bool]:
     return (prompt, False) if isinstance(prompt, str) else (json.dumps(prompt, ensure_ascii=False), True)
 

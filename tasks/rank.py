@@ -16,13 +16,13 @@ from autotune.tasks import NO_RESULTS
 @task(name="rank", **NO_RESULTS)
 def rank(plan: Plan, shards: Shards, seed: int) -> StepOutput:
     """Count the judges that get each prompt right, a shard at a time, until enough prompts would be accepted."""
-    parts, n_accepted, acceptor = [], 0, Acceptor(seed, plan)
+    parts, acceptor = [], Acceptor(seed, plan)
     with closing(shards.tables(rank_shard, ((plan, *ends) for ends in pool_shards(plan)))) as results:
         for part in results:
             parts.append(part)
-            n_accepted += len(acceptor(part))
-            shards.progress(min(n_accepted, plan.quota), plan.quota)
-            if n_accepted >= plan.quota:
+            acceptor(part)
+            shards.progress(min(acceptor.n_accepted, plan.quota), plan.quota)
+            if acceptor.n_accepted >= plan.quota:
                 break
     ranks = tables.concat("ranks", parts)
     return StepOutput(summarise_ranks(ranks), {"ranks": ranks})

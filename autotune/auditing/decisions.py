@@ -84,7 +84,7 @@ class Decisions(StepCheck):
     def _edition(self, record: Edition) -> None:
         run = self.run
         if run.config.problem:
-            new_edition = read_edition(run.components, run.editions[-1] if run.editions else None)
+            new_edition = read_edition(run.components, run)
             require(new_edition and new_edition.edition == record, "record", "the sizes must follow from the config")
         else:
             owned = self.step.table("owned")
@@ -92,7 +92,7 @@ class Decisions(StepCheck):
 
     def _ranked(self, plan: Plan) -> None:
         run, ranks = self.run, self.step.table("ranks")
-        acceptor, n_seen, n_accepted = Acceptor(run.config.seed, plan), 0, 0
+        acceptor, n_seen = Acceptor(run.config.seed, plan), 0
         consulted, rank, n_rollouts = (ranks[c].to_numpy() for c in ("consulted", "rank", "n_rollouts"))
         require(
             ((rank >= 0) & (rank <= consulted) & (consulted <= len(plan.judges))).all(),
@@ -108,8 +108,12 @@ class Decisions(StepCheck):
                 "ranks",
                 "the pool's prompts, and no others, must be screened in order",
             )
-            n_seen, n_accepted = n_seen + len(part), n_accepted + len(acceptor(part))
-            if n_accepted >= plan.quota:
+            is_scored = [bool(plan.judges) and not prompt.is_labelled for prompt in prompts]
+            rule = "unlabelled prompts, and no others, must be screened by confidence"
+            require(part["confidence"].is_not_null().to_list() == is_scored, "ranks", rule)
+            n_seen += len(part)
+            acceptor(part)
+            if acceptor.n_accepted >= plan.quota:
                 break
         require(n_seen == len(ranks), "ranks", "screening must stop at the shard that meets the quota")
         draws = acceptance_draws(run.config.seed, plan, ranks["id"].to_numpy())
@@ -120,7 +124,8 @@ class Decisions(StepCheck):
         )
         if isinstance(run.components.curriculum.rule, GreedyRule):
             distinct = np.array([len(set(plan.judges[:i])) for i in range(len(plan.judges) + 1)])
-            require((n_rollouts == distinct[consulted]).all(), "ranks", "each judge consulted must cost one rollout")
+            is_due = (n_rollouts == distinct[consulted]) | ranks["confidence"].is_not_null().to_numpy()
+            require(is_due.all(), "ranks", "each judge consulted must cost one rollout")
 
     def _sampled(self, plan: Plan) -> None:
         chosen = accept(self.run.config.seed, plan, inputs.ranks(self.run, plan))
@@ -143,7 +148,8 @@ class Decisions(StepCheck):
         self.require_record(due.record, "an ABORT and the counts must follow from the selection")
 
     def _queried(self, plan: Plan, record: Queried) -> None:
-        run, trace_set, wanted = self.run, self.run.trace_set, inputs.to_query(self.run, plan)
+        run, wanted = self.run, inputs.to_query(self.run, plan)
+        trace_set = wanted.trace_set
         files = {name: self.step.table(name) for name in ("asked", "traces", "charges")}
         traces = run.traces(self.step).collect()
         prompts = {prompt.key: prompt for prompt in wanted.prompts if not trace_set.is_settled(prompt.key)}

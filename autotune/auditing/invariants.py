@@ -32,7 +32,8 @@ from autotune.prompts import split
 from autotune.prompts.edition import fingerprint_of
 from autotune.prompts.enlarging import used_prompts
 from autotune.prompts.identifiers import identified, row_ids
-from autotune.sources.trace_set import NOT_A_REPLY
+from autotune.prompts.unlabelled import sides_of_learned
+from autotune.sources.trace_set import LEARNED, NOT_A_REPLY
 from autotune.storage import tables
 
 _ROUND = (Plan, Ranked, Sampled, Queried, Trained, Measured)
@@ -99,15 +100,22 @@ class Invariants(StepCheck):
             rows = self._identified(name, record.ignores_spelling)
             side = "pool" if name == "owned" else name
             require(len(rows) == getattr(record, f"n_{name}"), name, "its size must be the recorded one")
-            on_side = sides.filter(side=side)["canonical_id"].implode()
-            require(rows["canonical_id"].is_in(on_side).all(), name, "no prompt may be on two sides")
+            is_placed = rows["canonical_id"].is_in(sides.filter(side=side)["canonical_id"].implode())
+            if name == "pool":  # an unlabelled prompt has no side until it is learned
+                is_free = ~rows["canonical_id"].is_in(sides["canonical_id"].implode())
+                is_placed |= is_free & (pl.int_range(len(rows), eager=True) >= record.n_labelled)
+            require(is_placed.all(), name, "no prompt may be on two sides")
             if name != "owned":
                 is_given = name == "certificate" and run.config.prompts and run.config.prompts.holdout
                 by_hash = split.sides_of(rows["unit"], record.thresholds, record.enlarged_from)
+                by_hash = by_hash[: record.n_labelled] if name == "pool" else by_hash
                 require(is_given or (by_hash == side).all(), name, "each side must follow from the hash")
                 sets[name] = rows.select("id", "unit")
         require(sets["certificate"]["unit"].is_unique().all(), "certificate", "the bound must take one prompt a group")
         self.require_fields("it must be that of the prompts", fingerprint=fingerprint_of(sets, rows))
+        learned = sides_of_learned(run.trace_set, record.ignores_spelling)
+        is_in_pool = learned.join(sides, on=learned.columns, how="anti").is_empty()
+        require(is_in_pool, "sides", "an unlabelled prompt that was learned must stay in the pool")
         if run.editions:
             self._sides_kept(record, sides)
 
@@ -162,12 +170,16 @@ class Invariants(StepCheck):
         require(is_new and is_selected, "asked", "only selected prompts of the pool may be bought, and none twice")
         require(set(traces["key"]) <= set(asked["key"]), "traces", "each reply must be to a prompt that was asked")
         n_replies = int(traces.filter(~pl.col("outcome").is_in(NOT_A_REPLY))["n_replies"].sum())
-        kept = set(traces.filter(outcome="kept")["key"])
+        kept = set(traces.filter(pl.col("outcome").is_in(LEARNED))["key"])
+        edition, unverified = run.history.edition, set(traces.filter(outcome="unverified")["key"])
+        unlabelled = set(selected.filter(pl.col("position") % edition.n_pool >= edition.n_labelled)["key"])
+        require(unverified == kept & unlabelled, "traces", "a trace is unverified when its prompt has no gold")
         require(set(asked.filter(state="kept")["key"]) == kept, "asked", "a prompt is kept when it has a trace")
         self.require_fields(
             "the counts must add up",
             n_asked=len(asked),
             n_kept=len(kept),
+            n_unverified=len(unverified),
             n_uncovered=len(asked.filter(state="uncovered")),
             n_deferred=len(asked.filter(state="deferred")),
             n_verifier=asked["n_checks"].sum(),
@@ -204,7 +216,7 @@ class Invariants(StepCheck):
 
     def _trained(self) -> None:
         keys, trace_set = self.step.table("examples")["key"], self.run.trace_set
-        require(all(map(trace_set.traces_of, keys)), "examples", "only the pool's verified traces may be trained on")
+        require(all(map(trace_set.traces_of, keys)), "examples", "only the pool's kept traces may be trained on")
         self.require_fields("the counts must add up", n_examples=len(keys))
 
     def _measured(self) -> None:

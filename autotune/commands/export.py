@@ -16,6 +16,7 @@ from autotune.method.records import Plan
 from autotune.method.voting import GreedyRule
 from autotune.results.replies import last_rejected, with_gold
 from autotune.sources.judging import judge
+from autotune.sources.trace_set import LEARNED
 from autotune.steps.inputs import to_query, usable_keys
 from autotune.storage.run import Run
 from autotune.storage.spending import unfinished_log
@@ -86,21 +87,24 @@ def export_traces(run: Run, path: Path) -> int:
     """The bought and owned traces, as the conversations that TRL trains on and `owned` reads back."""
     trace_set = run.trace_set
     found = [
-        (trace_set.inputs[key], trace, trace_set.writers.get(key, "owned"))
+        (trace_set.inputs[key], trace, trace_set.writers.get(key, "owned"), key not in trace_set.unverified)
         for key in usable_keys(run)
         if key in trace_set.bought or key in trace_set.owned  # the student's own may be lucky, and cost nothing
         for trace in trace_set.traces_of(key)
     ]
     rows, verifier = [], run.components.verifier
-    for prompt, trace, writer in [*found, *_unrecorded_traces(run)]:
+    has_unlabelled = any(edition.n_unlabelled for edition in run.history.editions)
+    for prompt, trace, writer, is_verified in [*found, *_unrecorded_traces(run)]:
         messages, tools = split_tools([*as_messages(prompt), {"role": "assistant", "content": trace}])
-        row = {"messages": messages, "answer": shown(verifier.find(trace), verifier), "writer": writer}
+        answer = shown(verifier.find(trace), verifier)
+        row: dict[str, Any] = {"messages": messages, "answer": answer, "writer": writer}
+        row |= {"verified": is_verified} if has_unlabelled else {}
         # As text in Parquet, whose structs would give each tool the parameters of all the others.
         rows.append(row | {"tools": json.dumps(tools) if path.suffix == ".parquet" else tools} if tools else row)
     return write_rows(rows, path)
 
 
-def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
+def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str, bool]]:
     """Those that a query which is still going on, or was interrupted, has bought so far."""
     plan = run.history.open_round.get(Plan)
     if not (isinstance(plan, Plan) and run.history.is_querying):
@@ -115,9 +119,9 @@ def _unrecorded_traces(run: Run) -> list[tuple[Input, str, str]]:
         [(request, reply) for request, reply, _ in received], Grader(run.components.verifier), run.config.source
     )
     return [
-        (request.prompt.input, reply.text, writer)
+        (request.prompt.input, reply.text, writer, one.outcome == "kept")
         for (request, reply, writer), one in zip(received, judged, strict=True)
-        if one.outcome == "kept"
+        if one.outcome in LEARNED
     ]
 
 

@@ -1,7 +1,7 @@
 """A finished run's model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -14,8 +14,7 @@ from autotune.method.history import Certificate
 from autotune.predictor import Prediction, Predictor
 from autotune.prompts.formats.rows import fold
 from autotune.prompts.layout import Layout
-from autotune.prompts.sheet import Sheet
-from autotune.prompts.template import placeholders
+from autotune.prompts.sheet import Sheet, sheet_like
 from autotune.results.home import Damaged, home_status
 from autotune.results.result import Result, result_of
 from autotune.storage.run import Run
@@ -73,18 +72,7 @@ class Tuned:
         return with_columns(sheet, self.predictor.predict(sheet.inputs(), sample, seed, progress))
 
     def sheet(self, path: Path) -> Sheet:
-        """As the run read its own file; but a file with none of those columns has whole prompts, by a usual name."""
-        config, like = self.run.config, Layout.recorded(self.run.history.edition.layout)
-        if not (files := config.prompts):
-            return Sheet(path, verifier=config.verifier, usual_part=None)
-        # The layout has the answer's column, and unlike the key it allows for a file that lacks it.
-        keys = files.model_copy(update={"group": None, "answer": None})
-        sheet = Sheet(path, keys, config.verifier, replace(like, answer=like.answer or files.answer), usual_part=None)
-        named = [files.prompt or "", *placeholders(files.template or "")]
-        if any(named) and not any(map(sheet.cells.named, named)):
-            like = Layout(answer=like.answer, is_format_1=like.is_format_1)
-            return Sheet(path, verifier=config.verifier, like=like, usual_part=None)
-        return sheet
+        return sheet_like(path, self.run.config, Layout.recorded(self.run.history.edition.layout))
 
 
 def with_columns(sheet: Sheet, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:

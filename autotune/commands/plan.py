@@ -11,6 +11,7 @@ from autotune.commands.preview import Preview, preview
 from autotune.components import Components
 from autotune.config import Config
 from autotune.config.loading import ConfigSource, Overrides, load_config
+from autotune.curricula.growing import SHORTLIST
 from autotune.errors import HiddenReasoningError, InputError
 from autotune.method import certificate
 from autotune.method.forecast import Forecast, forecast
@@ -45,6 +46,7 @@ class Estimate:
     n_validation: int
     n_certificate: int
     n_owned: int
+    n_unlabelled: int
     traces_least: int
     traces_most: int
     screened_per_second: float
@@ -77,6 +79,7 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
     rollouts = (
         min(edition.n_pool, 100 / loaded.epsilon) * 3
         + (10 + components.student.retries) * min(most, edition.n_pool)
+        + SHORTLIST * min(most, edition.n_unlabelled)
         + 5 * edition.n_validation
         + edition.n_certificate
     )
@@ -90,6 +93,7 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
         n_validation=edition.n_validation,
         n_certificate=edition.n_certificate,
         n_owned=edition.n_owned,
+        n_unlabelled=edition.n_unlabelled,
         traces_least=least,
         traces_most=most,
         screened_per_second=rate,
@@ -133,10 +137,11 @@ def _beginning(run: Run, prepared: Prepared, n_prompts: int) -> tuple[History, l
         history.add(new_edition.edition)
     if larger := enlargement(run, history, prepared.components.curriculum, new_edition):
         history.add((new_edition := larger).edition)
+    n_prompts = min(n_prompts, history.edition.n_labelled)
     if new_edition and new_edition.sets:
         return history, tables.prompts_of(new_edition.sets["pool"].head(n_prompts))
     pool = Drawn(prepared.components.problem, "pool", history.edition.n_pool) if new_edition else run.prompts("pool")
-    return history, pool.take(range(min(len(pool), n_prompts)))
+    return history, pool.take(range(n_prompts))
 
 
 def _traces(components: Components, history: History, expected: Forecast | None) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from autotune.results.replies import all_traces, with_gold
 from autotune.results.result import Result, result_of
 from autotune.results.wording import OUTCOMES, clipped, dollars, percent
 from autotune.services.mlflow_mirror import MlflowMirror, last_sync
+from autotune.sources.trace_set import LEARNED
 from autotune.steps.inputs import earlier_measurements
 from autotune.storage import tables
 from autotune.storage.run import Run
@@ -59,6 +60,7 @@ def render(run: Run) -> str:
     template = environment.from_string(
         resources.files("autotune.commands").joinpath("report.html.jinja").read_text("utf-8")
     )
+    unverified = traces.filter(outcome="unverified")
     return template.render(
         result=result,
         verdict=summary.verdict(result).replace("`", ""),
@@ -78,8 +80,9 @@ def render(run: Run) -> str:
         outcomes=outcomes.sort("n_replies", "outcome", descending=True).collect().to_dicts(),
         samples={
             "Bought traces": _sample_of(run, traces.filter(pl.col("outcome") == "kept")),
+            **({"Unverified traces": _sample_of(run, unverified)} if result.n_unverified else {}),
             **({"The student's own traces": _own(run)} if result.n_solved else {}),
-            "Rejected replies": _sample_of(run, traces.filter(pl.col("outcome") != "kept")),
+            "Rejected replies": _sample_of(run, traces.filter(~pl.col("outcome").is_in(LEARNED))),
             "Validation prompts that still fail": _failures(prompts, scored),
         },
         settings=flatten(

@@ -34,9 +34,17 @@ class Prompts(Section):
     """Rows that share this column's value stay on one side of the split."""
     owned: Location | None = None
     """Traces that you already have, as `export --traces` writes them. They cost nothing."""
+    unlabelled: Location | None = None
+    """More prompts for the pool, with no gold answers. Their traces are learned unverified."""
 
     @model_validator(mode="after")
     def _one_way_to_the_prompt(self) -> Self:
         if self.prompt and self.template:
             raise ValueError("give prompt, for a column, or template, for several, and not both")
+        return self
+
+    @model_validator(mode="after")
+    def _groups_stay_whole(self) -> Self:
+        if self.unlabelled and self.group:
+            raise ValueError("unlabelled prompts could belong to a group that is held out: give group or unlabelled")
         return self

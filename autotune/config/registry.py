@@ -19,3 +19,4 @@ VERIFIERS = {
     "sql": "autotune.verifiers.sql:Sql",
     "python": "autotune.verifiers.function:FunctionVerifier",
 }
+BOOSTED = ("autotune", "autotune-stochastic")

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from autotune.config.base import Count, Dollars, File, Section, Share, one_of
 from autotune.config.prompts import Prompts
-from autotune.config.registry import METHODS
+from autotune.config.registry import BOOSTED, METHODS
 from autotune.config.roles import SourceConfig
 from autotune.config.sources import (
     AnyReference,
@@ -139,6 +139,19 @@ class Config(Section):
             raise ValueError("[problem] brings its own teacher and verifier: remove [teacher] and [verifier]")
         if self.prompts and isinstance(self.reference, BuiltinReference):
             raise ValueError('the "builtin" reference serves a [problem] only: choose another kind')
+        return self
+
+    @model_validator(mode="after")
+    def _unlabelled_can_be_used(self) -> Self:
+        if not (self.prompts and self.prompts.unlabelled):
+            return self
+        if self.reference or self.source.needs_recorded_trace or isinstance(self.source, GoldAnswers):
+            raise ValueError(
+                "prompts.unlabelled needs a [teacher] that writes its own answers: nothing is recorded for those "
+                "prompts, and a reference's rollouts are of no use unchecked"
+            )
+        if self.method in BOOSTED:
+            raise ValueError(f'"{self.method}" ranks prompts by gold answers: remove prompts.unlabelled, or the method')
         return self
 
     @model_validator(mode="after")

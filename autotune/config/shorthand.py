@@ -10,6 +10,7 @@ from autotune.config.verifier import named_verifier
 from autotune.errors import InputError
 from autotune.homes import home
 
+_FILE_KEYS = ("path", "holdout", "owned", "unlabelled")
 _CODE_KEYS = {"verifier": "function", "teacher": "function", "reference": "function", "student": "class"}
 
 
@@ -30,7 +31,7 @@ def with_objects_named(values: Mapping[str, Any]) -> dict[str, Any]:
     """Rows become a file in the home, and code a `module:name`."""
     named = {name: as_section(name, value) for name, value in values.items()}
     if isinstance(prompts := named.get("prompts"), Mapping):
-        given = {key: prompts[key] for key in ("path", "holdout", "owned") if _is_object(prompts.get(key))}
+        given = {key: prompts[key] for key in _FILE_KEYS if _is_object(prompts.get(key))}
         named["prompts"] = {**prompts, **{key: store_rows(rows, home() / "inputs") for key, rows in given.items()}}
     for name, key in _CODE_KEYS.items():
         if isinstance(section := named.get(name), Mapping) and _is_object(code := section.get(key)):

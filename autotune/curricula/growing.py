@@ -15,6 +15,8 @@ from autotune.method.history import History, Round
 from autotune.method.records import UNTRAINED, Configured, Plan, StopReason
 
 PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late learner
+SHORTLIST = 8  # unlabelled prompts that are scored for each that is bought
+TEACHER_CHECKS = 100  # labelled prompts on which a teacher is measured, before its traces are taken on trust
 BATCH_QUOTA = 128  # the least, with the Batch API
 
 
@@ -82,7 +84,7 @@ class Uniform(Curriculum):
             return replace(plan, phase=last.phase, judges=last.judges, accept=last.accept, train_more=True)
         if reason := source_stop(history) or self._reason_to_stop(history):
             return certificate.conclude(history, self._best(rounds).members, reason)
-        plan = self._buying(history, self._plan(history))
+        plan = self._checking_teacher(history) or self._buying(history, self._plan(history))
         is_first_purchase = not any(round.plan.quota for round in rounds)
         if is_first_purchase and not has_stopped_since:  # it shares a phase with the measurement before it
             return replace(plan, phase=last.phase)
@@ -112,6 +114,17 @@ class Uniform(Curriculum):
             min_wrong=64 if last and last.n_traces >= PLATEAU_FLOOR else 32,  # a plateau is a finer judgement
         )
 
+    def _checking_teacher(self, history: History) -> Plan | None:
+        """Once for each teacher, with a tenth of the traces at most. What it gets right is learned as usual."""
+        limit, edition = self.config.max_replies, history.edition
+        wanted = min(TEACHER_CHECKS, math.ceil(limit / 10)) if limit else TEACHER_CHECKS
+        quota = affordable(history, wanted - history.teacher_checks[0])
+        was_checked = any(round.plan.checks_teacher for round in history.rounds[history.replaced_at :])
+        if not edition.n_unlabelled or was_checked or quota <= 0:
+            return None
+        plan = replace(self._plan(history), start=0, length=edition.n_labelled, checks_teacher=True)
+        return replace(plan, quota=quota, rank_shard_size=quota)
+
     def _buying(self, history: History, plan: Plan) -> Plan:
         n_asked = sum(round.queried.n_served + round.sampled.n_solved for round in history.rounds)
         quota = self.quota(history, n_asked) if n_asked else history.configured.first_quota
@@ -130,6 +143,7 @@ class Uniform(Curriculum):
             judges=judges,
             accept=(1.0, 0.0) if judges else (1.0,),
             retries=retries,
+            shortlist=SHORTLIST if judges and history.edition.n_unlabelled else 1,
             max_tries=self.max_tries(history),
         )
 
@@ -146,7 +160,7 @@ class Uniform(Curriculum):
 
     def _reason_to_stop(self, history: History) -> StopReason | None:
         rounds = history.rounds_on_edition
-        purchases = [round for round in rounds if round.plan.quota]
+        purchases = [round for round in rounds if round.plan.quota and not round.plan.checks_teacher]
         if not purchases and _gave_up_for_good(history):
             return history.stops[-1].reason
         if self.config.phases and len({round.plan.phase for round in purchases}) >= self.config.phases:

@@ -26,6 +26,7 @@ FREE_KEYS = (
     "student.gradient_checkpointing",
     "prompts.path",  # what the files hold is compared, not where they are
     "prompts.owned",
+    "prompts.unlabelled",
 )
 
 

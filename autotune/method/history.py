@@ -61,6 +61,7 @@ class History:
     stop: Stop | None = None  # the latest, unless something has let the run go on
     stopped_after: int = -1  # the last round before the latest stop
     changed_at: int = 0  # the first round whose query ended after the latest change of config or prompts
+    replaced_at: int = 0  # the same, for the latest change of source
     next_phase: int = 0
     first_config: Config = field(init=False)
     config: Config = field(init=False)
@@ -102,6 +103,8 @@ class History:
             return  # the reason for stopping still holds
         self.stop = None
         self.changed_at = len(self.rounds) + 1 if Queried in self.open_round else len(self.rounds)
+        if record.replaces_source:
+            self.replaced_at = self.changed_at
 
     def _close_round(self, measured: Measured) -> None:
         steps: list = [self.open_round.pop(kind) for kind in (Plan, Ranked, Sampled, Queried, Trained)]
@@ -140,6 +143,12 @@ class History:
     def n_deferred(self) -> int:
         """Prompts that wait for the run's next start."""
         return sum(round.queried.n_deferred for round in self.rounds[self.changed_at :])
+
+    @property
+    def teacher_checks(self) -> tuple[int, int]:
+        """How many of its first answers today's source has had checked against gold, and how many were wrong."""
+        queries = self.queries[self.replaced_at :]
+        return sum(query.n_first_answers for query in queries), sum(query.n_first_wrong for query in queries)
 
     def total(self, count: str) -> float:
         return sum(getattr(record, count, 0) for record in self.records)

@@ -64,8 +64,14 @@ class Edition:
     enlarged_from: float = 1.0  # the certificate side also has the prompts whose hash is above this
     ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
     n_unscorable: int = 0  # units that belong to the certificate side, and were on another: they count as wrong
+    n_unlabelled: int = 0  # the last of the pool's prompts, which have no gold answer
     n_set_aside: int = field(default=0, compare=False)  # bad rows that a schedule's firing went on without
     layout: str = field(default="", compare=False)  # JSON: what the file's columns were taken to mean
+
+    @property
+    def n_labelled(self) -> int:
+        """Of the pool."""
+        return self.n_pool - self.n_unlabelled
 
     @property
     def owned_digest(self) -> str:
@@ -95,6 +101,8 @@ class Plan:
     min_wrong: int = 0  # and this many prompts have failed
     retries: int = 0  # samples of the last judge on each accepted prompt, before the source is asked
     max_tries: int | None = None  # a prompt that the source fails so often in this round is put off
+    shortlist: int = 1  # unlabelled prompts to score for each that is accepted, the least sure first
+    checks_teacher: bool = False  # ask about labelled prompts, owned or not, to measure how often the teacher is wrong
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,9 @@ class Queried:
     n_unconfirmed: int = 0  # of `n_paid`: requests of unknown fate, which are charged their worst case
     usd_unconfirmed: float = 0.0
     usd_left: float | None = None  # of the dollar budget, afterwards
+    n_unverified: int = 0  # of `n_kept`: prompts with no gold answer
+    n_first_answers: int = 0  # first tries that stated an answer, and had gold to be checked against
+    n_first_wrong: int = 0
 
 
 @dataclass(frozen=True)

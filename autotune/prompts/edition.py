@@ -21,9 +21,11 @@ from autotune.prompts.identifiers import digest_of, identified, row_ids
 from autotune.prompts.layout import Layout
 from autotune.prompts.sheet import Sheet
 from autotune.prompts.spill import PromptTable, Texts
+from autotune.prompts.unlabelled import read_unlabelled, sides_of_learned, usable_in_order
 from autotune.sources.local import completed
 from autotune.storage import tables
 from autotune.storage.journal import Step
+from autotune.storage.run import Run
 from autotune.verifiers.grader import Grader
 
 SIDES = ("pool", "validation", "certificate")
@@ -55,14 +57,15 @@ def open_sheet(config: Config, began_with: Config, last: Step | None, set_aside:
     )
 
 
-def read_edition(components: Components, last: Step | None, sheet: Sheet | None = None) -> NewEdition | None:
-    """The edition that follows `last`; None if nothing has changed. Bad input is refused here, before any work."""
+def read_edition(components: Components, run: Run, sheet: Sheet | None = None) -> NewEdition | None:
+    """The run's next edition; None if nothing has changed. Bad input is refused here, before any work."""
+    last = run.editions[-1] if run.editions else None
     before = last.record if last else None
     assert before is None or isinstance(before, Edition)
     number = before.number + 1 if before else 0
     if components.config.problem:
         return _drawn(components, number, before)
-    return _from_files(components, sheet or open_sheet(components.config, components.began_with, last), last, before)
+    return _from_files(components, sheet or open_sheet(components.config, components.began_with, last), run, before)
 
 
 def _drawn(components: Components, number: int, before: Edition | None) -> NewEdition | None:
@@ -78,14 +81,17 @@ def _drawn(components: Components, number: int, before: Edition | None) -> NewEd
     return NewEdition(Edition(number, digest, f"{digest} {sizes}", sum(sizes), *sizes))
 
 
-def _from_files(components: Components, sheet: Sheet, last: Step | None, before: Edition | None) -> NewEdition | None:
-    config = components.config
+def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition | None) -> NewEdition | None:
+    config, last = components.config, run.editions[-1] if before else None
+    assert config.prompts
     ignores_spelling = before.ignores_spelling if before else True
     texts = Texts()
     in_file, in_holdout = _read_files(components, sheet, texts, last, ignores_spelling)
     read = pl.concat([in_file, in_holdout])
+    logs = read_unlabelled(components, sheet, texts, ignores_spelling) if config.prompts.unlabelled else read.clear()
     if sheet.set_aside and before:
-        sheet.set_aside.require_few(n_new_rows=len(read) - before.n_prompts + sheet.set_aside.n_new)
+        n_new_rows = len(read) - before.n_prompts + max(0, len(logs) - before.n_unlabelled)
+        sheet.set_aside.require_few(n_new_rows + sheet.set_aside.n_new)
         sheet.set_aside.require_whole(len(read), before.n_prompts)
     to_split = in_file.filter(~pl.col("unit").is_in(in_holdout["unit"].implode()))
 
@@ -93,7 +99,7 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
     enlarged_from = before.enlarged_from if before else 1.0
     by_hash = to_split.with_columns(side=split.sides_of(to_split["unit"], thresholds, enlarged_from))
     assigned = pl.concat([by_hash, in_holdout.with_columns(side=pl.lit("certificate"))])
-    earlier_sides = last.table("sides") if last else tables.concat("sides", [])
+    earlier_sides = sides_so_far(run, ignores_spelling)
     rows = split.keeping_sides(assigned, earlier_sides)
     n_unscorable = _count_unscorable(assigned, rows, config.epsilon)
 
@@ -102,7 +108,11 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
         components, sheet.layout, PromptTable(rows.filter(side="pool"), texts), sides, ignores_spelling
     )
     sides = pl.concat([sides, owned.select("canonical_id", side=pl.lit("pool"))]).unique("canonical_id")
-    sets = _ordered_sets(rows, config, last)
+    known = last.table("pool", "id")["id"] if last else None
+    sets = _ordered_sets(rows, config, known)
+    taken = pl.concat(part["canonical_id"] for part in (read, owned, sides.filter(pl.col("side") != "pool")))
+    unlabelled = usable_in_order(logs, taken, thresholds, config.seed, known)
+    sets["pool"] = pl.concat([sets["pool"], unlabelled], how="diagonal")
     fingerprint = fingerprint_of(sets, owned)
     if before and before.n_unscorable == n_unscorable:
         as_format_1 = sets | {"validation": rows.filter(side="validation")}  # which stored every prompt of a group
@@ -122,11 +132,19 @@ def _from_files(components: Components, sheet: Sheet, last: Step | None, before:
         enlarged_from=enlarged_from,
         ignores_spelling=ignores_spelling,
         n_unscorable=n_unscorable,
+        n_unlabelled=len(unlabelled),
         layout=sheet.layout.as_json(),
         n_set_aside=len(sheet.set_aside.faults) if sheet.set_aside else 0,
     )
     others = {"owned": owned.select(*tables.SCHEMAS["owned"]), "sides": sides.sort("canonical_id")}
     return NewEdition(edition, {side: PromptTable(index, texts) for side, index in sets.items()}, others)
+
+
+def sides_so_far(run: Run, ignores_spelling: bool) -> pl.DataFrame:
+    sides = [step.table("sides") for step in run.editions[-1:]]
+    if run.history.total("n_unverified"):
+        sides.append(sides_of_learned(run.trace_set, ignores_spelling))
+    return tables.concat("sides", sides).unique()
 
 
 def _read_files(
@@ -169,11 +187,10 @@ def _count_unscorable(assigned: pl.DataFrame, kept: pl.DataFrame, epsilon: float
     return n_due - n_kept
 
 
-def _ordered_sets(rows: pl.DataFrame, config: Config, last: Step | None) -> dict[str, pl.DataFrame]:
+def _ordered_sets(rows: pl.DataFrame, config: Config, known: pl.Series | None) -> dict[str, pl.DataFrame]:
     """Each side in the order in which it is used."""
     files = config.prompts
     assert files
-    known = last.table("pool", "id")["id"] if last else None
     certificate = split.one_a_unit(rows.filter(side="certificate"), "certificate")
     sets = {
         "pool": split.reserve_last(split.in_order(rows.filter(side="pool"), draws.key(config.seed, "pool"), known)),

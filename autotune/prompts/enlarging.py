@@ -17,11 +17,11 @@ from autotune.method import certificate
 from autotune.method.history import History
 from autotune.method.records import Edition, Measured, Ranked
 from autotune.prompts import split
-from autotune.prompts.edition import SIDES, NewEdition, fingerprint_of
+from autotune.prompts.edition import SIDES, NewEdition, fingerprint_of, sides_so_far
 from autotune.prompts.identifiers import canonical_ids, identified
 from autotune.prompts.spill import PromptTable, Texts
+from autotune.prompts.unlabelled import sides_of_learned
 from autotune.storage import tables
-from autotune.storage.journal import Step
 from autotune.storage.run import Run
 
 
@@ -36,19 +36,23 @@ def enlargement(
         or (history.rounds and not curriculum.can_tighten)  # it would start a new ensemble
         or certificate.is_certified(history)
         or certificate.due_look(history)
-        or certificate.enlarged_size(config, edition, level, n_spare=edition.n_pool) == edition.n_certificate
+        or certificate.enlarged_size(config, edition, level, n_spare=edition.n_labelled) == edition.n_certificate
     ):
         return None
-    return _enlarged(unstored or _reopened(run.editions[-1], edition), config, level, used_prompts(run))
+    return _enlarged(unstored or _reopened(run, edition), config, level, used_prompts(run))
 
 
 def used_prompts(run: Run) -> pl.DataFrame:
     """The `canonical_id` and `unit` of all that the run has screened, or has been given traces for."""
     used = [pl.DataFrame(schema={"canonical_id": pl.UInt64, "unit": pl.UInt64})]
+    if run.history.total("n_unverified"):
+        learned = sides_of_learned(run.trace_set, run.history.edition.ignores_spelling)
+        used.append(learned.select("canonical_id", unit="canonical_id"))
     for number, (step, edition) in enumerate(zip(run.editions, run.history.editions, strict=True)):
         rounds = [round.plan.round for round in run.history.rounds if round.plan.edition == number]
-        ranks = [run.by_round[round, Ranked].table("ranks") for round in rounds]
-        screened = tables.concat("ranks", ranks)["id"].unique().implode()
+        ranks = [tables.with_all_columns("ranks", run.by_round[round, Ranked].table("ranks")) for round in rounds]
+        is_labelled = pl.col("position") % edition.n_pool < edition.n_labelled
+        screened = tables.concat("ranks", ranks).filter(is_labelled)["id"].unique().implode()
         in_pool = (rows.filter(pl.col("id").is_in(screened)) for rows in step.stored("pool").blocks()) if ranks else ()
         for rows in chain(step.stored("owned").blocks(), in_pool):
             ids = canonical_ids(rows["prompt"], edition.ignores_spelling)
@@ -56,8 +60,8 @@ def used_prompts(run: Run) -> pl.DataFrame:
     return pl.concat(used)
 
 
-def _reopened(step: Step, edition: Edition) -> NewEdition:
-    texts = Texts()
+def _reopened(run: Run, edition: Edition) -> NewEdition:
+    step, texts = run.editions[-1], Texts()
     sets = {
         side: PromptTable(
             pl.concat(texts.add(identified(rows, edition.ignores_spelling)) for rows in step.stored(side).blocks()),
@@ -65,12 +69,17 @@ def _reopened(step: Step, edition: Edition) -> NewEdition:
         )
         for side in SIDES
     }
-    return NewEdition(edition, sets, {name: step.table(name) for name in ("owned", "sides")})
+    return NewEdition(
+        edition,
+        sets,
+        {"owned": step.table("owned"), "sides": sides_so_far(run, edition.ignores_spelling).sort("canonical_id")},
+    )
 
 
 def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.DataFrame) -> NewEdition | None:
     edition, stored = new_edition.edition, {side: table.index for side, table in new_edition.sets.items()}
-    pool, owned = stored["pool"], identified(new_edition.others["owned"], edition.ignores_spelling)
+    pool, unlabelled = stored["pool"][: edition.n_labelled], stored["pool"][edition.n_labelled :]
+    owned = identified(new_edition.others["owned"], edition.ignores_spelling)
     used = pl.concat([used, owned.select(used.columns)])
     is_used = pool["canonical_id"].is_in(used["canonical_id"].implode()).to_numpy()
     unit_draws = split.split_draws(pool["unit"])
@@ -86,7 +95,8 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
     enlarged_from = float([lowest, *spare][-n_more - 1])
     is_taken = unit_draws > enlarged_from
     held_out = split.one_a_unit(pl.concat([stored["certificate"], pool.filter(is_taken)]), "certificate")
-    sets = {"pool": pool.filter(~is_taken), "validation": stored["validation"], "certificate": held_out}
+    rest = pl.concat([pool.filter(~is_taken), unlabelled])
+    sets = {"pool": rest, "validation": stored["validation"], "certificate": held_out}
     has_moved = pl.col("canonical_id").is_in(pool["canonical_id"].filter(is_taken).implode())
     if config.prompts and not config.prompts.group:  # so do prompts that have been deleted, should they come back
         all_draws = split.split_draws(new_edition.others["sides"]["canonical_id"])

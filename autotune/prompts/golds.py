@@ -50,7 +50,8 @@ class Golds:
             cells = traces.list.first().str.strip_chars()
             answers = self._from_traces(cells)
         if self.required:
-            page.refuse(cells.is_null(), "the answer is empty. Fill it in, or remove the row.")
+            fault = "the answer is empty. Fill it in, or move the row to a file that prompts.unlabelled names."
+            page.refuse(cells.is_null(), fault)
             advice = (
                 "Add an `answer` column, end it with `#### ANSWER`, or choose a verifier for whole answers (text, sql)."
             )

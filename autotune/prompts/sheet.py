@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import polars as pl
 
+from autotune.config import Config
 from autotune.config.prompts import Prompts
 from autotune.config.verifier import VerifierConfig
 from autotune.errors import InputError
@@ -21,6 +22,7 @@ from autotune.prompts.formats.rows import fold
 from autotune.prompts.golds import Golds, verifier_if_chosen
 from autotune.prompts.layout import Columns, Layout, question_layout, with_answer_columns
 from autotune.prompts.questions import questions_of
+from autotune.prompts.template import placeholders
 from autotune.protocols import Verifier
 from autotune.storage import tables
 from autotune.types import Input
@@ -45,6 +47,7 @@ class Sheet:
     is_the_runs_own: bool = False
     needs_prompt: bool = True
     needs_gold: bool = True  # unless the verifier does without
+    ignores_gold: bool = False  # logs may hold an earlier model's replies, which are no gold
 
     def __post_init__(self) -> None:
         keys = self.settings = self.keys or Prompts(path=self.path)
@@ -82,6 +85,8 @@ class Sheet:
 
     @cached_property
     def layout(self) -> Layout:
+        if self.ignores_gold:
+            return self.question
         layout = self._with_answer_columns
         if self.needs_gold and self.is_predicted and not self.cells.is_filled["gold"]:
             raise InputError(f"{self.path} is the output of `predict`, with no gold answers. {NEEDS_GOLD}")
@@ -131,7 +136,11 @@ class Sheet:
 
     def rows_of(self, page: Page, verifier: Verifier) -> pl.DataFrame:
         """`prompt`, `is_chat`, `answer`, `extra`, `group`, and the list of each row's `traces`."""
-        golds, rows = Golds(self.cells, self.layout, verifier, self.needs_gold), self.questions(page)
+        rows = self.questions(page)
+        if self.ignores_gold:
+            empty = dict.fromkeys(("answer", "extra", "group"), nulls(len(page)))
+            return rows.drop("reply").with_columns(traces=pl.lit(None, pl.List(pl.String)), **empty)
+        golds = Golds(self.cells, self.layout, verifier, self.needs_gold)
         answers, traces = golds.of(page, rows["reply"])
         return rows.drop("reply").with_columns(
             answer=answers,
@@ -174,3 +183,21 @@ class Sheet:
             return nulls(len(page))
         rows = zip(*map(page.values, wanted), strict=True)
         return pl.Series([json.dumps(dict(zip(wanted, row, strict=True)), ensure_ascii=False) for row in rows])
+
+
+def sheet_like(
+    path: Path, config: Config, like: Layout, set_aside: SetAside | None = None, ignores_gold: bool = False
+) -> Sheet:
+    """As the run reads its own file; but a file with none of those columns has whole prompts, by a usual name."""
+    read = partial(
+        Sheet, path, verifier=config.verifier, usual_part=None, set_aside=set_aside, ignores_gold=ignores_gold
+    )
+    if not (files := config.prompts):
+        return read()
+    # The layout has the answer's column, and unlike the key it allows for a file that lacks it.
+    keys = files.model_copy(update={"group": None, "answer": None})
+    sheet = read(keys=keys, like=replace(like, answer=like.answer or files.answer))
+    named = [files.prompt or "", *placeholders(files.template or "")]
+    if any(named) and not any(map(sheet.cells.named, named)):
+        return read(like=Layout(answer=like.answer, is_format_1=like.is_format_1))
+    return sheet

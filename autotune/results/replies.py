@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from autotune.method.records import Queried, Sampled
+from autotune.sources.trace_set import LEARNED
 from autotune.storage import tables
 from autotune.storage.run import Run
 
@@ -28,7 +29,9 @@ def _place(phase: int | None, round: int | None) -> dict[str, pl.Expr]:
 
 def last_rejected(run: Run, keys: Iterable[int]) -> pl.DataFrame:
     """The last reply to each of these prompts, in the order in which they came."""
-    is_wanted = pl.col("key").is_in(pl.Series(list(keys), dtype=pl.UInt64).implode()) & (pl.col("outcome") != "kept")
+    is_wanted = pl.col("key").is_in(pl.Series(list(keys), dtype=pl.UInt64).implode()) & ~pl.col("outcome").is_in(
+        LEARNED
+    )
     return all_traces(run).filter(is_wanted).unique("key", keep="last", maintain_order=True).collect()
 
 

@@ -67,6 +67,10 @@ class Result:
     n_prompts: int = 0
     prompts_digest: str | None = None
     n_owned: int = 0
+    n_unlabelled: int = 0
+    n_unverified: int = 0
+    teacher_error: float | None = None
+    n_teacher_checked: int = 0
     error: float | None = None
     error_bound: float | None = None
     certified: bool = False
@@ -144,6 +148,10 @@ def from_record(run: Run) -> Result:
     if run.editions:
         edition = history.edition
         result.n_prompts, result.prompts_digest, result.n_owned = edition.n_prompts, edition.digest, edition.n_owned
+        result.n_unlabelled, result.n_unverified = edition.n_unlabelled, int(history.total("n_unverified"))
+    n_checked, n_wrong = history.teacher_checks
+    if n_checked and not config.reference:
+        result.n_teacher_checked, result.teacher_error = n_checked, n_wrong / n_checked
     if served := certificate.served(history):
         look, scored = served.look, served.scored
         run.by_look[look.number, Look].check()  # the bound is not shown for prompts that cannot be read

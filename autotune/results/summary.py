@@ -69,6 +69,12 @@ def costs(result: "Result") -> list[tuple[str, str]]:
     rows = [
         ("before training", f"{percent(result.starting_error)} error", result.starting_error is not None),
         ("teacher traces", f"{result.n_cot:,}", not result.n_reference),
+        ("unverified", f"{result.n_unverified:,} of those, on prompts with no gold answer", result.n_unverified),
+        (
+            "the teacher's error",
+            f"{percent(result.teacher_error)} of its first answers to {result.n_teacher_checked:,} labelled prompts",
+            result.n_teacher_checked and (result.n_unlabelled or result.n_unverified),
+        ),
         ("the student's own", f"{result.n_solved:,}, from trying failures again", result.n_solved),
         ("traces you owned", f"{result.n_owned:,}", result.n_owned),
         (

@@ -8,6 +8,7 @@ from typing import Any
 
 OUTCOMES = {  # of a teacher's reply
     "kept": "kept",
+    "unverified": "kept unverified, for want of a gold answer",
     "wrong": "with another answer than gold",
     "no_answer": "with no answer",
     "cut_off": "cut off",
@@ -68,4 +69,5 @@ def date(timestamp: str | None) -> str:
 def sides(sizes: Any) -> str:
     """Of an edition or an estimate."""
     held_out = f"{sizes.n_validation:,} for validation, {sizes.n_certificate:,} for the certificate"
-    return f"{sizes.n_pool:,} in the pool, {held_out}"
+    unlabelled = f" ({sizes.n_unlabelled:,} unlabelled)" if sizes.n_unlabelled else ""
+    return f"{sizes.n_pool:,} in the pool{unlabelled}, {held_out}"

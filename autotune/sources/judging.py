@@ -22,20 +22,28 @@ class Judged(NamedTuple):
 def judge(arrived: Sequence[tuple[Request, Reply]], grader: Grader, source: SourceConfig) -> list[Judged]:
     unfinished = np.array([reply.finish != "complete" for _, reply in arrived], bool)
     answers = answers_of(Rollouts([reply.text for _, reply in arrived], unfinished), grader.verifier)
-    verdicts = grader([request.prompt for request, _ in arrived], answers)
+    prompts = [request.prompt for request, _ in arrived]
+    checked = [answer if prompt.is_labelled else None for prompt, answer in zip(prompts, answers, strict=True)]
+    verdicts: list[Verdict | None] = [
+        verdict if prompt.is_labelled or answer is None else None
+        for prompt, answer, verdict in zip(prompts, answers, grader(prompts, checked), strict=True)
+    ]
     return [
         Judged(request, reply, shown(answer, grader.verifier), _outcome(reply, verdict, source))
         for (request, reply), answer, verdict in zip(arrived, answers, verdicts, strict=True)
     ]
 
 
-def _outcome(reply: Reply, verdict: Verdict, source: SourceConfig) -> Outcome:
+def _outcome(reply: Reply, verdict: Verdict | None, source: SourceConfig) -> Outcome:
+    """`verdict` is None for an answer that has no gold to be checked against."""
     if reply.finish != "complete":
         return reply.finish
-    if verdict != "correct":
+    if verdict is not None and verdict != "correct":
         return "error" if verdict == "raised" else verdict
     if hides_reasoning(reply) and not source.keeps_bare_answers:
         return "hidden"
+    if verdict is None:
+        return "unverified"
     if source.log_floor is None:
         return "kept"
     if reply.log_prob is None:

@@ -16,7 +16,7 @@ from autotune.method.allocation import HOPELESS_MASS
 from autotune.method.bounds import upper_bound
 from autotune.protocols import RoundContext, TraceWriter, Verifier
 from autotune.sources.judging import Judged, judge
-from autotune.sources.trace_set import NOT_A_REPLY, NOT_A_TRY, Asked, State, Trace, TraceSet
+from autotune.sources.trace_set import LEARNED, NOT_A_REPLY, NOT_A_TRY, Asked, State, Trace, TraceSet
 from autotune.types import Prompt, Reply, Request
 from autotune.verifiers.grader import Grader
 
@@ -154,7 +154,7 @@ class _Chunk:
                 self.ended[key] = "deferred"
             elif outcome in ("rejected", "hidden"):  # another try would meet the same end
                 self.ended[key] = "uncovered"
-            elif self.put_off_after and outcome != "kept":
+            elif self.put_off_after and outcome not in LEARNED:
                 self._put_off_if_due(key, judged.reply, self.put_off_after)
 
     def _put_off_if_due(self, key: int, wrong: Reply, most_tries: int) -> None:
@@ -194,12 +194,12 @@ class _Chunk:
     def _record(self, judged: Judged, writer: str) -> None:
         request, reply, answer, outcome = judged
         key = request.prompt.key
-        if outcome == "kept":
+        if outcome in LEARNED:
             self.kept.add(key)
         if outcome not in NOT_A_REPLY:
             self.delivery.n_replies += 1
         # A reference's many rejects are folded into one row for each prompt and outcome.
-        variant = reply.text if outcome == "kept" else request.sample if self.max_tries <= 4 else None
+        variant = reply.text if outcome in LEARNED else request.sample if self.max_tries <= 4 else None
         if (row := self.rows.get((key, outcome, variant, writer))) is None:
             row = Trace(key, request.sample, outcome, reply.text, answer, reply.cause, reply.log_prob, writer)
             self.rows[key, outcome, variant, writer] = row

@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
+from autotune.method.records import Plan
 from autotune.types import Input
 
 Outcome = Literal[
     "kept",
+    "unverified",  # kept as well: it states an answer, and the prompt has no gold
     "wrong",
     "no_answer",
     "cut_off",
@@ -19,6 +21,7 @@ Outcome = Literal[
     "deferred",  # the server's fault
     "error",  # the verifier's fault
 ]
+LEARNED = ("kept", "unverified")
 NOT_A_REPLY = ("rejected", "deferred")  # not counted in n_cot or n_reference
 NOT_A_TRY = (*NOT_A_REPLY, "error")
 LIMITED = ("cut_off", "rejected", "hidden")  # a change of the source's limits may cure these
@@ -73,6 +76,7 @@ class Asked(NamedTuple):
 class TraceSet:
     inputs: dict[int, Input] = field(default_factory=dict)  # by key, as are the others
     bought: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    unverified: set[int] = field(default_factory=set)  # of what was bought
     writers: dict[int, str] = field(default_factory=dict)  # of what was bought
     owned: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the user's own
     solved: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the student's own
@@ -95,7 +99,9 @@ class TraceSet:
             if prompt.is_judged:
                 self.recent.append(prompt.state == "kept")
         for trace in traces:
-            if trace.outcome == "kept":
+            if trace.outcome == "unverified":
+                self.unverified.add(trace.key)
+            if trace.outcome in LEARNED:
                 self.bought[trace.key] = (*self.bought.get(trace.key, ()), trace.text)
                 self.writers[trace.key] = trace.writer
                 self.answers.append(trace.answer or "")
@@ -109,6 +115,10 @@ class TraceSet:
         if key in self.bought or key in self.owned or key in self.deferred:
             return True
         return key in self.uncovered and self.tries[key] != self.earlier_tries.get(key)
+
+    def as_seen_by(self, plan: Plan) -> Self:
+        """To check the teacher, it is asked even where the user has a trace."""
+        return replace(self, owned={}) if plan.checks_teacher else self
 
     def offer_to_new_student(self) -> None:
         """Expert iteration: what one student could not solve, the next has all its tries for."""

@@ -30,13 +30,14 @@ def step_of(run: Run, move: Move) -> StepOutput:
 
 
 def ranks(run: Run, plan: Plan) -> pl.DataFrame:
-    return run.by_round[plan.round, Ranked].table("ranks")
+    return tables.with_all_columns("ranks", run.by_round[plan.round, Ranked].table("ranks"))
 
 
 def to_retry(run: Run, accepted: pl.DataFrame) -> list[int]:
     """Positions in the pool. A prompt that fails again after the student's own trace goes straight to the teacher."""
-    rows = accepted.select("position", "key").iter_rows()
-    return [position % run.history.edition.n_pool for position, key in rows if key not in run.trace_set.solved]
+    edition = run.history.edition
+    rows = accepted.select(pl.col("position") % edition.n_pool, "key").iter_rows()
+    return [position for position, key in rows if position < edition.n_labelled and key not in run.trace_set.solved]
 
 
 def to_query(run: Run, plan: Plan) -> Wanted:
@@ -46,7 +47,7 @@ def to_query(run: Run, plan: Plan) -> Wanted:
     return Wanted(
         prompts=pool.take((positions % len(pool)).to_list()),
         positions=[*positions, sampled.record.cursor],
-        trace_set=run.trace_set,
+        trace_set=run.trace_set.as_seen_by(plan),
         budget=run.config.budget,
         allowance=history.allowance(),
         latest_model=history.rounds[-1].trained.model if history.rounds else UNTRAINED,

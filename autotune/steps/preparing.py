@@ -66,7 +66,7 @@ def prepare(
     components = (
         run.components if is_same else Components(config, identities, run.model, history.first_config if old else None)
     )
-    new_edition = read_edition(components, last, sheet) if sheet or config.problem else None
+    new_edition = read_edition(components, run, sheet) if sheet or config.problem else None
     warnings = sheet.notes() if sheet and new_edition else []
     is_reopened = is_same and _can_go_on(run, usd_share)
     if is_same and not new_edition and not is_reopened and not certificate.has_work(history):
@@ -92,6 +92,11 @@ def prepare(
         replaces_source=old is not None and components.writer != run.components.writer,
     )
     return Prepared(components, configured, new_edition, warnings, sheet)
+
+
+def read_again(run: Run, prepared: Prepared) -> Prepared:
+    """An interrupted round may have learned unlabelled prompts that have gold by now. Those cannot be held out."""
+    return prepared._replace(new_edition=read_edition(prepared.components, run, prepared.sheet))
 
 
 def _can_go_on(run: Run, usd_share: float | None) -> bool:

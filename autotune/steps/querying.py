@@ -41,6 +41,7 @@ def summarise_query(
     n_served = [*is_served, False].index(False)
     n_replies = total(traces.filter(~pl.col("outcome").is_in(NOT_A_REPLY)), "n_replies")
     unconfirmed = charges.filter(~pl.col("settled"), pl.col("usd") > 0)
+    first_answers = traces.filter(pl.col("outcome").is_in(["kept", "wrong"]), sample=0)
     return Queried(
         n_served=n_served,
         cursor=wanted.positions[n_served],
@@ -59,4 +60,7 @@ def summarise_query(
         usd_left=usd_left,
         n_hidden=total(traces, "n_hidden"),
         halt=halt,
+        n_unverified=traces.filter(outcome="unverified")["key"].n_unique(),
+        n_first_answers=len(first_answers),
+        n_first_wrong=len(first_answers.filter(outcome="wrong")),
     )

@@ -17,6 +17,8 @@ class Acceptor:
     seed: int
     plan: Plan
     seen: set[int] = field(default_factory=set)
+    n_accepted: int = 0  # toward the quota: a shortlist of unlabelled prompts counts as one
+    _n_places: int = 0
 
     def __call__(self, ranks: pl.DataFrame) -> pl.DataFrame:
         ids, rank, faulted = (ranks[column].to_numpy() for column in ("id", "rank", "faulted"))
@@ -25,11 +27,17 @@ class Acceptor:
             is_new = pl.Series([key not in self.seen for key in chosen["key"]], dtype=pl.Boolean)
             chosen = chosen.filter(pl.col("key").is_first_distinct() & is_new)
             self.seen.update(chosen["key"])
-        return chosen.select("position", "id", "key")
+        places = chosen["confidence"].is_null() * (self.plan.shortlist - 1) + 1
+        is_in_time = self._n_places + places.cum_sum() - places < self.plan.quota * self.plan.shortlist
+        self._n_places += int(places.sum())
+        self.n_accepted = self._n_places // self.plan.shortlist
+        return chosen.filter(is_in_time)
 
 
 def accept(seed: int, plan: Plan, ranks: pl.DataFrame) -> pl.DataFrame:
-    return Acceptor(seed, plan)(ranks).head(plan.quota)
+    """Up to the quota, in the pool's order. Of the unlabelled, the least sure."""
+    chosen = Acceptor(seed, plan)(ranks).sort("confidence", nulls_last=False, maintain_order=True).head(plan.quota)
+    return chosen.sort("position").select("position", "id", "key")
 
 
 def selection(plan: Plan, chosen: pl.DataFrame, retries: pl.DataFrame | None) -> StepOutput:

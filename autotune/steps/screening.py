@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from autotune.errors import AutoTuneError
+from autotune.method.batch import PromptBatch
+from autotune.method.confidence import answer_with_confidence
 from autotune.method.ranking import acceptance_draws, rank_lazily
 from autotune.method.records import Plan, Ranked
 from autotune.sources.source import FEW_FAULTS
@@ -28,8 +31,10 @@ def candidates(workbench: Workbench, plan: Plan, start: int, end: int) -> tuple[
     if not plan.skip_settled and not needs_trace:
         return prompts, positions
 
+    trace_set = workbench.trace_set.as_seen_by(plan)
+
     def is_candidate(prompt: Prompt) -> bool:
-        if workbench.trace_set.is_settled(prompt.key):
+        if trace_set.is_settled(prompt.key):
             return not plan.skip_settled
         return bool(prompt.trace) or not needs_trace
 
@@ -39,6 +44,16 @@ def candidates(workbench: Workbench, plan: Plan, start: int, end: int) -> tuple[
 
 def rank_shard(workbench: Workbench, plan: Plan, start: int, end: int) -> pl.DataFrame:
     prompts, positions = candidates(workbench, plan, start, end)
+    is_labelled = np.array([prompt.is_labelled for prompt in prompts], bool)
+    parts = [
+        rank(workbench, plan, list(compress(prompts, rows)), positions[rows])
+        for rank, rows in ((_by_gold, is_labelled), (_by_confidence, ~is_labelled))
+        if rows.any()
+    ]
+    return tables.concat("ranks", parts).sort("position")
+
+
+def _by_gold(workbench: Workbench, plan: Plan, prompts: list[Prompt], positions: Ints) -> pl.DataFrame:
     batch = workbench.batch(prompts)
     consulted, ranks = rank_lazily(batch, workbench.rule, plan, acceptance_draws(batch.seed, plan, batch.ids))
     if (n_faults := int(batch.faulted.sum())) > max(FEW_FAULTS, len(prompts) / 2):  # none of them would be bought
@@ -46,10 +61,20 @@ def rank_shard(workbench: Workbench, plan: Plan, start: int, end: int) -> pl.Dat
             f"The verifier gave no verdict on {n_faults} of {len(prompts)} of the student's answers: "
             f"{batch.verifier.fault}. Raise verifier.timeout, or have it return False for answers that take too long."
         )
-    keys = [prompt.key for prompt in prompts]
-    return tables.table(
-        "ranks", position=positions, id=batch.ids, key=keys, consulted=consulted, rank=ranks, **cost_columns(batch)
-    )
+    return _table(batch, positions, consulted=consulted, rank=ranks)
+
+
+def _by_confidence(workbench: Workbench, plan: Plan, prompts: list[Prompt], positions: Ints) -> pl.DataFrame:
+    """With no gold, no judge is known to be right. How sure they are stands in for that."""
+    batch, n = workbench.batch(prompts), len(prompts)
+    scores = answer_with_confidence(batch, workbench.rule, plan.judges).confidence if plan.judges else [None] * n
+    return _table(batch, positions, consulted=[len(plan.judges)] * n, rank=[0] * n, confidence=scores)
+
+
+def _table(batch: PromptBatch, positions: Ints, **found: Any) -> pl.DataFrame:
+    keys = [prompt.key for prompt in batch.prompts]
+    columns = {"confidence": [None] * len(keys)} | found | cost_columns(batch)
+    return tables.table("ranks", position=positions, id=batch.ids, key=keys, **columns)
 
 
 def summarise_ranks(ranks: pl.DataFrame) -> Ranked:
