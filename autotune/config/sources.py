@@ -246,7 +246,8 @@ class SelfReference(Reference):
     def build(self, components: "Components") -> "TraceWriter":
         from autotune.sources.local import OwnRollouts
 
-        return OwnRollouts(components.models, components.config.seed, components.writer)
+        starts_greedy = components.curriculum.learns_from_screening
+        return OwnRollouts(components.models, components.config.seed, components.writer, starts_greedy)
 
 
 class BuiltinReference(Reference):

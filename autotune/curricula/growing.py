@@ -51,11 +51,7 @@ class Uniform(Curriculum):
     """Next-token prediction on prompts as they come: Proposition 3.1, or Algorithm 4 with a reference."""
 
     can_tighten = True
-
-    @property
-    def growth(self) -> float:
-        """A phase's quota, as a share of what has been bought."""
-        return 1 / 4
+    growth = 1 / 4  # a phase's quota, as a share of what has been bought
 
     def judges(self, history: History) -> tuple[int, ...]:
         return ()
@@ -185,10 +181,13 @@ class FilterOnce(Uniform):
 class Counterexample(Uniform):
     """The paper's loop with the simplest weight: accept a prompt when the latest model gets it wrong."""
 
-    @property
-    def growth(self) -> float:
-        """Failures of one model are alike, and one trace often cures several."""
-        return super().growth if self.config.source.is_the_student else 1 / 16
+    growth = 1 / 16  # failures of one model are alike, and one trace often cures several
+    learns_from_screening = True
+
+    def quota(self, history: History, n_asked: int) -> int:
+        if self.config.source.is_the_student:  # prompts come unscreened, and many get no trace
+            return max(history.configured.first_quota, math.ceil(n_asked * Uniform.growth))
+        return super().quota(history, n_asked)
 
     def judges(self, history: History) -> tuple[int, ...]:
         """Where the student writes its own traces, a prompt's first rollout is its screening, and is learned from."""

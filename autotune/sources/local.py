@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune import draws
+from autotune.method.records import UNTRAINED
 from autotune.problems import Problem
 from autotune.protocols import Model, RoundContext, Verifier
 from autotune.sources.keys import store_key
-from autotune.types import Prompt, Reply, Request, Rollouts, Seeds
+from autotune.types import Prompt, Reply, Request, RequestId, Rollouts, Seeds
 
 
 def replies_of(rollouts: Rollouts) -> list[Reply]:
@@ -127,11 +128,20 @@ class OwnRollouts(Stored):
     models: Callable[[int], Model]
     seed: int
     writer: str
+    starts_greedy: bool  # the untrained student's first try: its samples seldom keep to the answer's form
     shard_size = 256
 
     def keys(self, request: Request, context: RoundContext) -> list[str]:
         return [store_key("self", context.ledger.run_id, context.model, request.prompt.key, request.sample)]
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        seeds = _seeds(self.seed, requests)[:, np.newaxis]
-        return replies_of(self.models(model).sample([prompt.input for prompt, _ in requests], seeds))
+        greedy = [r for r in requests if self.starts_greedy and model == UNTRAINED and r.sample == 0]
+        student, replies = self.models(model), dict[RequestId, Reply]()
+        if greedy:
+            rollouts = student.greedy([request.prompt.input for request in greedy])
+            replies.update(zip([request.id for request in greedy], replies_of(rollouts), strict=True))
+        if sampled := [request for request in requests if request.id not in replies]:
+            seeds = _seeds(self.seed, sampled)[:, np.newaxis]
+            rollouts = student.sample([request.prompt.input for request in sampled], seeds)
+            replies.update(zip([request.id for request in sampled], replies_of(rollouts), strict=True))
+        return [replies[request.id] for request in requests]
