@@ -27,7 +27,7 @@ class Acceptor:
             is_new = pl.Series([key not in self.seen for key in chosen["key"]], dtype=pl.Boolean)
             chosen = chosen.filter(pl.col("key").is_first_distinct() & is_new)
             self.seen.update(chosen["key"])
-        places = chosen["confidence"].is_null() * (self.plan.shortlist - 1) + 1
+        places = chosen["confidence"].is_null().cast(pl.Int64) * (self.plan.shortlist - 1) + 1
         is_in_time = self._n_places + places.cum_sum() - places < self.plan.quota * self.plan.shortlist
         self._n_places += int(places.sum())
         self.n_accepted = self._n_places // self.plan.shortlist
