@@ -1,7 +1,8 @@
 """AutoTune: Algorithms 1 and 2, which with a reference as the source are Algorithm 5, and Algorithm 3.
 
-Departures from the paper, each explained in docs/method.md: k is exact; the quota is found by
-doubling; a phase that accepts nothing reuses the best earlier model; `carry_over` is optional.
+Departures from the paper, each explained in docs/method.md: k is exact; the run stops once the ensemble so far is
+certified; the quota follows err_j; a phase ends once p_j is shown to be negligible; a phase that accepts nothing
+reuses the best earlier model; `carry_over` is optional.
 """
 
 import math
@@ -10,15 +11,13 @@ from itertools import groupby
 
 from autotune.config import Config
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
+from autotune.curricula.quota import Phase, Quota, n_served
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
 from autotune.method import certificate
-from autotune.method.bounds import lower_bound
-from autotune.method.history import History, Round
+from autotune.method.bounds import lower_bound, upper_bound
+from autotune.method.history import History
 from autotune.method.records import UNTRAINED, Plan
 from autotune.method.voting import SampledRule
-
-Phase = list[Round]
-MIN_ESS = 30  # below this, err_j is too noisy to grow a quota by
 
 
 class AutoTune(Curriculum):
@@ -28,13 +27,18 @@ class AutoTune(Curriculum):
         super().__init__(config, first_epsilon)
         self.k = config.phases or self.weights.phases(first_epsilon)  # the weights of past phases depend on it
         self.err_star: float = self.weights.err_star
+        self.level = config.delta / self.k  # of a confidence bound about one phase
+        self.negligible_p_j = first_epsilon / (4 * math.sqrt(self.k))  # Lemma B.4: below this, an ABORT does no harm
 
     def next(self, history: History) -> Move:
+        phases, stops_early = self._phases(history), not self.config.phases
         is_loosened = self.config.epsilon > self.first_epsilon
-        if certificate.is_settled(history) and (is_loosened or not history.rounds_on_edition):
+        if certificate.is_settled(history) and (stops_early or is_loosened or not phases):
             return certificate.stop(history)
-        phases = self._phases(history)
-        done, quota, wanted = self._progress(history, phases)
+        if stops_early and phases and self._keeps_promise(phases) and (look := certificate.promising_look(history)):
+            return look
+        wanted = self._still_wanted(history, phases) if phases else 0
+        done = phases[:-1] if wanted else phases
         members = phases[-1][-1].members if phases else (UNTRAINED,)
         if len(done) == self.k:
             return certificate.conclude(history, members, "phases_done")
@@ -42,8 +46,8 @@ class AutoTune(Curriculum):
             return certificate.conclude(history, members, "weak_learner_failed")
         if reason := source_stop(history):
             return certificate.conclude(history, members, reason)
-        plan = self._extend(phases[-1]) if wanted else self._begin(history, done)
-        quota = affordable(history, wanted or quota)
+        plan = self._extend(history, phases[-1]) if wanted else self._begin(history, done)
+        quota = affordable(history, wanted or self._quota(history).at_start(done))
         rate = phases[-1][-1].measured.p_j if phases else 1.0
         shard = shard_size(history, quota, rate, screened=bool(plan.judges))
         return replace(plan, round=len(history.rounds), quota=quota, rank_shard_size=shard)
@@ -52,13 +56,19 @@ class AutoTune(Curriculum):
         return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
 
     def notes(self, history: History) -> list[str]:
-        phases, harmless = self._phases(history), self.first_epsilon / (4 * math.sqrt(self.k))
-        short = [p[-1].plan.phase for p in phases if p[-1].sampled.aborted and p[-1].measured.p_j >= harmless]
-        weak = [phase[-1].plan.phase for phase in phases if self._stalled(phase)]
+        phases, quota = self._phases(history), self._quota(history)
+        short = [
+            last.plan.phase
+            for *_, last in phases
+            if last.sampled.aborted
+            and last.sampled.cursor == self._part(history, len(last.plan.voters)).stop
+            and last.measured.p_j >= self.negligible_p_j
+        ]
+        weak = [phase[-1].plan.phase for phase in phases if quota.has_stalled(phase)]
         notes = {
             f"The pool was too small for the paper's proof: phases {short} ran out of prompts while p_j was at least "
-            f"{harmless:.2g}. The certificate does not depend on this.": short,
-            f"The weak learner failed in phases {weak}: two doublings of the quota did not lower err_j.": weak,
+            f"{self.negligible_p_j:.2g}. The certificate does not depend on this.": short,
+            f"The weak learner failed in phases {weak}: two doublings of its traces did not lower err_j.": weak,
         }
         return [note for note, applies in notes.items() if applies]
 
@@ -66,47 +76,49 @@ class AutoTune(Curriculum):
         """This generation's: k is fixed, so changed prompts start a fresh ensemble."""
         return [list(rounds) for _, rounds in groupby(history.rounds_on_edition, key=lambda round: round.plan.phase)]
 
-    def _progress(self, history: History, phases: list[Phase]) -> tuple[list[Phase], int, int]:
-        """The finished phases, the quota so far, and how many more prompts the open phase wants."""
-        quota = self.config.weak_size or history.configured.first_quota
-        for phase in phases:
-            served = 0
-            for i, round in enumerate(phase):
-                served += round.queried.n_served
-                if served >= quota and self._should_grow(phase[: i + 1]):
-                    quota *= 2
-            last = phase[-1]
-            ran_out = last.sampled.aborted and last.queried.n_served == last.sampled.n_selected
-            if served < quota and not ran_out:
-                return phases[:-1], quota, quota - served
-        return phases, quota, 0
+    def _part(self, history: History, j: int) -> range:
+        """The positions in the pool that phase j may screen."""
+        size = history.edition.n_pool
+        return range(size * j // self.k, size * (j + 1) // self.k)
 
-    def _should_grow(self, phase: Phase) -> bool:
-        measured = phase[-1].measured
-        needed = measured.err_j is not None and measured.err_j > self.err_star and measured.ess >= MIN_ESS
-        return needed and not self.config.weak_size and not self._stalled(phase)
+    def _quota(self, history: History) -> Quota:
+        fixed = self.config.weak_size
+        return Quota(self.err_star, fixed or history.configured.first_quota, bool(fixed), self.config.carry_over)
 
-    def _stalled(self, phase: Phase) -> bool:
-        errors = [r.measured.err_j or 0.0 for r in phase if not (r.queried.halt or r.sampled.aborted)]
-        return len(errors) >= 3 and min(errors[-2:]) >= min(errors[:-2]) > self.err_star
+    def _keeps_promise(self, phases: list[Phase]) -> bool:
+        """Whether a certificate for the ensemble so far would give what the theorem promises after k phases."""
+        return True
+
+    def _still_wanted(self, history: History, phases: list[Phase]) -> int:
+        """How many more prompts the latest phase should accept; 0 if it is over."""
+        *done, phase = phases
+        cursor, part = phase[-1].queried.cursor, self._part(history, len(done))
+        p_j_at_most = upper_bound(n_served(phase), cursor - part.start, self.level)
+        if cursor >= part.stop or (phase[-1].sampled.aborted and p_j_at_most < self.negligible_p_j):
+            return 0
+        quota = self._quota(history)
+        return max(0, quota.grown(quota.at_start(done), phase) - n_served(phase))
 
     def _too_weak(self, phase: Phase) -> bool:
         measured = phase[-1].measured
         if phase[-1].sampled.aborted or measured.err_j is None:
             return False
-        return lower_bound(measured.err_j * measured.ess, measured.ess, self.config.delta / self.k) > self.err_star
+        return lower_bound(measured.err_j * measured.ess, measured.ess, self.level) > self.err_star
 
     def _begin(self, history: History, done: list[Phase]) -> Plan:
-        j, size, carry = len(done), history.edition.n_pool, self.config.carry_over
+        j, carry = len(done), self.config.carry_over
         voters = tuple(phase[-1].trained.model for phase in done)
         best = min(done, key=lambda phase: phase[-1].measured.model_error)[-1].trained.model if done else UNTRAINED
-        start, end = size * j // self.k, size * (j + 1) // self.k
+        part = self._part(history, j)
+        if done and done[-1][-1].measured.p_j < self.first_epsilon:
+            # p_j may be negligible by now, so begin with twice the prompts that would show it if none were accepted.
+            part = part[: math.ceil(2 * math.log(1 / self.level) / self.negligible_p_j)]
         return Plan(
             round=len(history.rounds),
             phase=history.next_phase,
             edition=history.edition.number,
-            start=start,
-            length=end - start,
+            start=part.start,
+            length=len(part),
             judges=voters,
             accept=self.weights.acceptance(self.k, j),
             skip_settled=False,
@@ -116,11 +128,12 @@ class AutoTune(Curriculum):
             voters=voters,
         )
 
-    def _extend(self, phase: Phase) -> Plan:
+    def _extend(self, history: History, phase: Phase) -> Plan:
         """Go on through the same part of the pool, and learn again from the phase's whole sample."""
         plan, cursor, model = phase[-1].plan, phase[-1].queried.cursor, phase[-1].trained.model
         base = max(model, plan.base) if self.config.carry_over else UNTRAINED
-        return replace(plan, start=cursor, length=plan.start + plan.length - cursor, base=base, fallback=model)
+        end = self._part(history, len(plan.voters)).stop
+        return replace(plan, start=cursor, length=end - cursor, base=base, fallback=model)
 
 
 class AutoTuneStochastic(AutoTune):
@@ -129,3 +142,13 @@ class AutoTuneStochastic(AutoTune):
     def __init__(self, config: Config, first_epsilon: float) -> None:
         super().__init__(config, first_epsilon)
         self.rule = SampledRule(first_epsilon)
+
+    def _keeps_promise(self, phases: list[Phase]) -> bool:
+        """The certificate speaks of the consensus vote, which is often right where Acc_x is below the promised 3/5.
+
+        A model that counts as right has 9/10, so Acc_x reaches 3/5 where two thirds of the models do.
+        """
+        measured = [phase[-1].measured for phase in phases]
+        errors = [(each.p_j, each.err_j or 0.0) for each in measured]
+        too_few = math.ceil(2 * len(phases) / 3) - 1
+        return self.weights.share_at_most(self.k, errors, too_few) <= self.config.epsilon

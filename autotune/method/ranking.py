@@ -28,18 +28,21 @@ def undecided(accept: Sequence[float], draw: Floats, rank: Ints, consulted: Ints
 def rank_lazily(batch: PromptBatch, rule: Rule, plan: Plan, draw: Floats) -> tuple[Ints, Ints]:
     """How many judges each prompt met, and how many of those were right (equations 6 and 17)."""
     consulted, rank = np.zeros((2, len(draw)), np.int64)
-    live = batch.all_rows
+    judged_as = rule.representatives(batch)
+    waiting = batch.all_rows  # whose acceptance is not decided yet
     verdicts: dict[int, Bools] = {}  # a model may be a judge several times, and is asked once
     for i, judge in enumerate(plan.judges):
-        live = live[undecided(plan.accept, draw[live], rank[live], i)]
-        if not len(live):
+        waiting = waiting[undecided(plan.accept, draw[waiting], rank[judged_as[waiting]], i)]
+        if not len(waiting):
             break
+        live = np.unique(judged_as[waiting])
         if judge not in verdicts:
             verdicts[judge] = np.zeros(len(draw), bool)
             verdicts[judge][live] = rule.passes(batch, judge, live)
         rank[live] += verdicts[judge][live]
         consulted[live] += 1
-    return consulted, rank
+    batch.faulted = batch.faulted[judged_as]
+    return consulted[judged_as], rank[judged_as]
 
 
 def accepted(accept: Sequence[float], draw: Floats, rank: Ints, faulted: Bools) -> Bools:

@@ -12,12 +12,15 @@ import numpy as np
 from scipy.special import bdtr, comb
 
 from autotune.method.batch import PromptBatch, Replies
-from autotune.types import Bools, Floats, Ints
+from autotune.types import Bools, Floats, Ints, Prompt
 
 
 class Rule(Protocol):
     def passes(self, batch: PromptBatch, model: int, rows: Ints) -> Bools:
         """Whether `model` counts toward the rank of each of these prompts."""
+
+    def representatives(self, batch: PromptBatch) -> Ints:
+        """For each row, the row whose rollouts serve to rank it."""
 
     def vote(self, batch: PromptBatch, members: Sequence[int]) -> Replies: ...
 
@@ -54,6 +57,13 @@ def plurality(batch: PromptBatch, n_voters: int, cast: Callable[[int, Ints], Rep
     return Replies(answers[winners], texts[winners])
 
 
+def first_draws(prompts: Sequence[Prompt]) -> Ints:
+    """For each row, the first that has the same prompt. A built-in problem may draw a prompt many times."""
+    keys = np.array([prompt.key for prompt in prompts], np.uint64)
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
 class GreedyRule:
     def passes(self, batch: PromptBatch, model: int, rows: Ints) -> Bools:
         replies = batch.greedy(model, rows)
@@ -61,8 +71,20 @@ class GreedyRule:
             batch.known[model] = replies
         return batch.correct(rows, replies.answers)
 
+    def representatives(self, batch: PromptBatch) -> Ints:
+        return first_draws(batch.prompts)
+
     def vote(self, batch: PromptBatch, members: Sequence[int]) -> Replies:
-        return plurality(batch, len(members), lambda v, rows: batch.greedy(members[v], rows))
+        earlier: dict[int, tuple[Ints, Replies]] = {}  # a model may vote several times, and is asked once
+
+        def cast(v: int, rows: Ints) -> Replies:
+            if members[v] not in earlier:
+                earlier[members[v]] = rows, batch.greedy(members[v], rows)
+            asked, replies = earlier[members[v]]
+            places = np.searchsorted(asked, rows)  # prompts only ever leave a vote
+            return Replies(replies.answers[places], replies.texts[places])
+
+        return plurality(batch, len(members), cast)
 
     def count_right_samples(self, batch: PromptBatch, members: Sequence[int]) -> None:
         return None
@@ -96,6 +118,10 @@ class SampledRule:
                 )
                 right[group] += correct * np.where(certain, self.M, 1)
                 drawn[group] += np.where(certain, self.M, size)
+
+    def representatives(self, batch: PromptBatch) -> Ints:
+        """Each draw of a prompt has its own estimate, as in equation 17."""
+        return batch.all_rows
 
     def vote(self, batch: PromptBatch, members: Sequence[int]) -> Replies:
         majority = self.n_votes // 2 + 1  # no prompt is decided by fewer, so these are drawn in one batch
