@@ -17,7 +17,7 @@ from autotune.method.changes import changed_keys
 from autotune.method.moves import next_move
 from autotune.method.ranking import acceptance_draws, undecided
 from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
-from autotune.method.voting import GreedyRule
+from autotune.method.voting import GreedyRule, first_draws
 from autotune.prompts.edition import read_edition
 from autotune.sources.trace_set import NOT_A_TRY
 from autotune.steps import inputs
@@ -99,6 +99,7 @@ class Decisions(StepCheck):
             "ranks",
             "a rank counts judges that were consulted",
         )
+        first = np.arange(len(ranks))  # for each row, the first of its shard with the same prompt
         for ends in pool_shards(plan):
             prompts, positions = candidates(inputs.workbench_of(run), plan, *ends)
             part = ranks.slice(n_seen, len(prompts))
@@ -108,6 +109,7 @@ class Decisions(StepCheck):
                 "ranks",
                 "the pool's prompts, and no others, must be screened in order",
             )
+            first[n_seen : n_seen + len(part)] = n_seen + first_draws(prompts)
             n_seen, n_accepted = n_seen + len(part), n_accepted + len(acceptor(part))
             if n_accepted >= plan.quota:
                 break
@@ -120,7 +122,10 @@ class Decisions(StepCheck):
         )
         if isinstance(run.components.curriculum.rule, GreedyRule):
             distinct = np.array([len(set(plan.judges[:i])) for i in range(len(plan.judges) + 1)])
-            require((n_rollouts == distinct[consulted]).all(), "ranks", "each judge consulted must cost one rollout")
+            is_shared = (consulted == consulted[first]) & (rank == rank[first])
+            require(is_shared.all(), "ranks", "a shard's draws of one prompt must share its rank")
+            due = np.where(first == np.arange(len(ranks)), distinct[consulted], 0)
+            require((n_rollouts == due).all(), "ranks", "each judge consulted must cost one rollout a prompt")
 
     def _sampled(self, plan: Plan) -> None:
         chosen = accept(self.run.config.seed, plan, inputs.ranks(self.run, plan))
