@@ -100,7 +100,8 @@ def phases_of(history: History) -> list[dict[str, Any]]:
                 phases[-1][name] += getattr(record, name, 0)
             phases[-1]["n_comp"] = phases[-1]["n_reference"] + phases[-1]["n_student"]
         if isinstance(record, Sampled):
-            phases[-1]["aborted"] |= record.aborted
+            if record.aborted or record.n_accepted:  # a later round may meet the quota
+                phases[-1]["aborted"] = record.aborted
             if record.n_student:
                 phases[-1]["n_solved"] = record.n_solved
         if isinstance(record, Measured):
