@@ -29,15 +29,17 @@ def every_trace(keys: Sequence[int], seen: Collection[int], train_more: bool) ->
     return examples if train_more or examples["fresh"].any() else examples.clear()
 
 
-def phase_sample(selections: Sequence[pl.DataFrame], trace_set: TraceSet, seen: Collection[int]) -> pl.DataFrame:
-    """For a weak learner: what its phase's rounds have selected, provided that the last of them added to it.
+def phase_sample(
+    selections: Sequence[pl.DataFrame], trace_set: TraceSet, seen: Collection[int], train_more: bool
+) -> pl.DataFrame:
+    """For a weak learner: what its phase's rounds have selected, if the last added to it or more training was planned.
 
     A prompt weighs as much as the number of times that it was drawn.
     """
     drawn = pl.concat(selections).unique("id", keep="first", maintain_order=True)["key"]
     weights = Counter(key for key in drawn if trace_set.traces_of(key))
     examples = _table(weights, seen)
-    return examples if any(key in weights for key in selections[-1]["key"]) else examples.clear()
+    return examples if train_more or any(key in weights for key in selections[-1]["key"]) else examples.clear()
 
 
 def _table(weights: Mapping[int, int], seen: Collection[int]) -> pl.DataFrame:

@@ -59,7 +59,7 @@ def to_train(run: Run, plan: Plan) -> TrainingSet:
         table = every_trace(usable_keys(run), seen, plan.train_more)
     else:
         selections = [run.by_round[round, Sampled].table("selected") for round in range(plan.since, plan.round + 1)]
-        table = phase_sample(selections, run.trace_set, seen)
+        table = phase_sample(selections, run.trace_set, seen, plan.train_more)
     return TrainingSet(table, run.trace_set, partial(run.model_folder, plan.base))
 
 
