@@ -11,7 +11,7 @@ from itertools import groupby
 
 from autotune.config import Config
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
-from autotune.curricula.quota import Phase, Quota, n_served
+from autotune.curricula.quota import Phase, Quota, last_purchase, n_served
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
 from autotune.method import certificate
 from autotune.method.bounds import lower_bound, upper_bound
@@ -22,13 +22,14 @@ from autotune.method.voting import SampledRule
 
 class AutoTune(Curriculum):
     weights = DETERMINISTIC
+    abort_slack = 4  # Lemma B.4: an ABORT does no harm while p_j is below epsilon / (4 sqrt(k))
 
     def __init__(self, config: Config, first_epsilon: float) -> None:
         super().__init__(config, first_epsilon)
         self.k = config.phases or self.weights.phases(first_epsilon)  # the weights of past phases depend on it
         self.err_star: float = self.weights.err_star
         self.level = config.delta / self.k  # of a confidence bound about one phase
-        self.negligible_p_j = first_epsilon / (4 * math.sqrt(self.k))  # Lemma B.4: below this, an ABORT does no harm
+        self.negligible_p_j = first_epsilon / (self.abort_slack * math.sqrt(self.k))
 
     def next(self, history: History) -> Move:
         phases, stops_early = self._phases(history), not self.config.phases
@@ -37,12 +38,14 @@ class AutoTune(Curriculum):
             return certificate.stop(history)
         if stops_early and phases and self._keeps_promise(phases) and (look := certificate.promising_look(history)):
             return look
+        if phases and self._quota(history).is_undertrained(phases[-1]) and not source_stop(history):
+            return replace(self._extend(history, phases[-1]), quota=0, length=0, train_more=True)
         wanted = self._still_wanted(history, phases) if phases else 0
         done = phases[:-1] if wanted else phases
         members = phases[-1][-1].members if phases else (UNTRAINED,)
         if len(done) == self.k:
             return certificate.conclude(history, members, "phases_done")
-        if len(done) >= 2 and not wanted and all(map(self._too_weak, done[-2:])):
+        if len(done) >= 2 and not wanted and all(self._too_weak(history, phase) for phase in done[-2:]):
             return certificate.conclude(history, members, "weak_learner_failed")
         if reason := source_stop(history):
             return certificate.conclude(history, members, reason)
@@ -50,7 +53,7 @@ class AutoTune(Curriculum):
         quota = affordable(history, wanted or self._quota(history).at_start(done))
         rate = phases[-1][-1].measured.p_j if phases else 1.0
         shard = shard_size(history, quota, rate, screened=bool(plan.judges))
-        return replace(plan, round=len(history.rounds), quota=quota, rank_shard_size=shard)
+        return replace(plan, quota=quota, rank_shard_size=shard)
 
     def pool_size(self) -> int:
         return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
@@ -59,7 +62,7 @@ class AutoTune(Curriculum):
         phases, quota = self._phases(history), self._quota(history)
         short = [
             last.plan.phase
-            for *_, last in phases
+            for last in map(last_purchase, phases)
             if last.sampled.aborted
             and last.sampled.cursor == self._part(history, len(last.plan.voters)).stop
             and last.measured.p_j >= self.negligible_p_j
@@ -82,8 +85,17 @@ class AutoTune(Curriculum):
         return range(size * j // self.k, size * (j + 1) // self.k)
 
     def _quota(self, history: History) -> Quota:
-        fixed = self.config.weak_size
-        return Quota(self.err_star, fixed or history.configured.first_quota, bool(fixed), self.config.carry_over)
+        return Quota(
+            aim=self.err_star,
+            passing_error=self._passing_error(history),
+            least=self.config.weak_size or history.configured.first_quota,
+            is_fixed=bool(self.config.weak_size),
+            carry_over=self.config.carry_over,
+        )
+
+    def _passing_error(self, history: History) -> float | None:
+        """Models that would each be certified alone need no more traces: a vote of them is about as good."""
+        return certificate.max_passing_error(history)
 
     def _keeps_promise(self, phases: list[Phase]) -> bool:
         """Whether a certificate for the ensemble so far would give what the theorem promises after k phases."""
@@ -92,16 +104,17 @@ class AutoTune(Curriculum):
     def _still_wanted(self, history: History, phases: list[Phase]) -> int:
         """How many more prompts the latest phase should accept; 0 if it is over."""
         *done, phase = phases
-        cursor, part = phase[-1].queried.cursor, self._part(history, len(done))
+        last, part = last_purchase(phase), self._part(history, len(done))
+        cursor = last.queried.cursor
         p_j_at_most = upper_bound(n_served(phase), cursor - part.start, self.level)
-        if cursor >= part.stop or (phase[-1].sampled.aborted and p_j_at_most < self.negligible_p_j):
+        if cursor >= part.stop or (last.sampled.aborted and p_j_at_most < self.negligible_p_j):
             return 0
         quota = self._quota(history)
         return max(0, quota.grown(quota.at_start(done), phase) - n_served(phase))
 
-    def _too_weak(self, phase: Phase) -> bool:
-        measured = phase[-1].measured
-        if phase[-1].sampled.aborted or measured.err_j is None:
+    def _too_weak(self, history: History, phase: Phase) -> bool:
+        measured, falls_short = phase[-1].measured, self._quota(history).falls_short(phase[-1])
+        if last_purchase(phase).sampled.aborted or measured.err_j is None or not falls_short:
             return False
         return lower_bound(measured.err_j * measured.ess, measured.ess, self.level) > self.err_star
 
@@ -110,7 +123,7 @@ class AutoTune(Curriculum):
         voters = tuple(phase[-1].trained.model for phase in done)
         best = min(done, key=lambda phase: phase[-1].measured.model_error)[-1].trained.model if done else UNTRAINED
         part = self._part(history, j)
-        if done and done[-1][-1].measured.p_j < self.first_epsilon:
+        if done and done[-1][-1].measured.p_j < 4 * self.negligible_p_j:
             # p_j may be negligible by now, so begin with twice the prompts that would show it if none were accepted.
             part = part[: math.ceil(2 * math.log(1 / self.level) / self.negligible_p_j)]
         return Plan(
@@ -129,15 +142,26 @@ class AutoTune(Curriculum):
         )
 
     def _extend(self, history: History, phase: Phase) -> Plan:
-        """Go on through the same part of the pool, and learn again from the phase's whole sample."""
-        plan, cursor, model = phase[-1].plan, phase[-1].queried.cursor, phase[-1].trained.model
-        base = max(model, plan.base) if self.config.carry_over else UNTRAINED
-        end = self._part(history, len(plan.voters)).stop
-        return replace(plan, start=cursor, length=end - cursor, base=base, fallback=model)
+        """Go on through the same part of the pool, and train the phase's model further on its whole sample."""
+        plan, cursor = phase[0].plan, phase[-1].queried.cursor
+        part = self._part(history, len(plan.voters))
+        length, n_screened = part.stop - cursor, cursor - part.start
+        if n_served(phase) < self.negligible_p_j * n_screened:  # a little more may show that p_j is negligible
+            length = min(length, 3 * n_screened)
+        own = [round.plan.round for round in phase if round.trained.n_examples]
+        return replace(
+            plan,
+            round=len(history.rounds),
+            start=cursor,
+            length=length,
+            base=own[-1] if own else plan.base,
+            fallback=phase[-1].trained.model,
+        )
 
 
 class AutoTuneStochastic(AutoTune):
     weights = STOCHASTIC
+    abort_slack = 16  # Lemma B.9
 
     def __init__(self, config: Config, first_epsilon: float) -> None:
         super().__init__(config, first_epsilon)
@@ -152,3 +176,6 @@ class AutoTuneStochastic(AutoTune):
         errors = [(each.p_j, each.err_j or 0.0) for each in measured]
         too_few = math.ceil(2 * len(phases) / 3) - 1
         return self.weights.share_at_most(self.k, errors, too_few) <= self.config.epsilon
+
+    def _passing_error(self, history: History) -> None:
+        """The promise rests on err_j alone."""
