@@ -1,8 +1,8 @@
 """AutoTune: Algorithms 1 and 2, which with a reference as the source are Algorithm 5, and Algorithm 3.
 
 Departures from the paper, each explained in docs/method.md: k is exact; the run stops once the ensemble so far is
-certified; the quota follows err_j; a phase ends once p_j is shown to be negligible; a phase that accepts nothing
-reuses the best earlier model; `carry_over` is optional.
+certified; the quota follows err_j; a model that would pass alone may end its phase; so does a p_j that is shown to be
+negligible; a phase that accepts nothing reuses the best earlier model; `carry_over` is optional.
 """
 
 import math
@@ -15,7 +15,7 @@ from autotune.curricula.quota import Phase, Quota, last_purchase, n_served
 from autotune.curricula.weights import DETERMINISTIC, STOCHASTIC
 from autotune.method import certificate
 from autotune.method.bounds import lower_bound, upper_bound
-from autotune.method.history import History
+from autotune.method.history import History, Round
 from autotune.method.records import UNTRAINED, Plan
 from autotune.method.voting import SampledRule
 
@@ -38,28 +38,30 @@ class AutoTune(Curriculum):
             return certificate.stop(history)
         if stops_early and phases and self._keeps_promise(phases) and (look := certificate.promising_look(history)):
             return look
-        if phases and self._quota(history).is_undertrained(phases[-1]) and not source_stop(history):
-            return replace(self._extend(history, phases[-1]), quota=0, length=0, train_more=True)
-        wanted = self._still_wanted(history, phases) if phases else 0
+        quota = self._quota(history, phases)
+        if phases and quota.is_undertrained(phases[-1]) and not source_stop(history):
+            return replace(self._extend(history, phases[-1]), length=0, quota=0, train_more=True)
+        wanted = self._still_wanted(history, phases, quota) if phases else 0
         done = phases[:-1] if wanted else phases
         members = phases[-1][-1].members if phases else (UNTRAINED,)
         if len(done) == self.k:
             return certificate.conclude(history, members, "phases_done")
-        if len(done) >= 2 and not wanted and all(self._too_weak(history, phase) for phase in done[-2:]):
+        if len(done) >= 2 and not wanted and all(self._too_weak(phase, quota) for phase in done[-2:]):
             return certificate.conclude(history, members, "weak_learner_failed")
         if reason := source_stop(history):
             return certificate.conclude(history, members, reason)
         plan = self._extend(history, phases[-1]) if wanted else self._begin(history, done)
-        quota = affordable(history, wanted or self._quota(history).at_start(done))
+        n_prompts = affordable(history, wanted or quota.at_start(done))
         rate = phases[-1][-1].measured.p_j if phases else 1.0
-        shard = shard_size(history, quota, rate, screened=bool(plan.judges))
-        return replace(plan, quota=quota, rank_shard_size=shard)
+        shard = shard_size(history, n_prompts, rate, screened=bool(plan.judges))
+        return replace(plan, quota=n_prompts, rank_shard_size=shard)
 
     def pool_size(self) -> int:
         return self.k * max(math.ceil(1000 / self.config.epsilon), 4 * (self.config.weak_size or 0))
 
     def notes(self, history: History) -> list[str]:
-        phases, quota = self._phases(history), self._quota(history)
+        phases = self._phases(history)
+        quota = self._quota(history, phases)
         short = [
             last.plan.phase
             for last in map(last_purchase, phases)
@@ -84,24 +86,39 @@ class AutoTune(Curriculum):
         size = history.edition.n_pool
         return range(size * j // self.k, size * (j + 1) // self.k)
 
-    def _quota(self, history: History) -> Quota:
+    def _quota(self, history: History, phases: list[Phase]) -> Quota:
         return Quota(
-            aim=self.err_star,
-            passing_error=self._passing_error(history),
+            err_star=self.err_star,
+            excused=self._excused(history, phases),
             least=self.config.weak_size or history.configured.first_quota,
             is_fixed=bool(self.config.weak_size),
             carry_over=self.config.carry_over,
         )
 
-    def _passing_error(self, history: History) -> float | None:
-        """Models that would each be certified alone need no more traces: a vote of them is about as good."""
-        return certificate.max_passing_error(history)
+    def _excused(self, history: History, phases: list[Phase]) -> set[int]:
+        """The rounds whose model would be certified alone, and keeps the potential as low as the proof needs it.
+
+        A student that is already that good may need very many traces to halve its error once more.
+        """
+        passing_error, allowed = certificate.max_passing_error(history), self.first_epsilon / self.weights.slack
+        potential, excused = self.weights.beta(self.k, 0, 0), set()
+        for phase in phases:
+            for round in phase:
+                if round.measured.model_error <= passing_error and potential + self._change(round) <= allowed:
+                    excused.add(round.plan.round)
+            potential += self._change(phase[-1])
+        return excused
+
+    def _change(self, round: Round) -> float:
+        """Of the potential, if this round ends its phase."""
+        j, measured = len(round.plan.voters), round.measured
+        return self.weights.potential_change(self.k, j, measured.p_j, measured.err_j or 0.0)
 
     def _keeps_promise(self, phases: list[Phase]) -> bool:
         """Whether a certificate for the ensemble so far would give what the theorem promises after k phases."""
         return True
 
-    def _still_wanted(self, history: History, phases: list[Phase]) -> int:
+    def _still_wanted(self, history: History, phases: list[Phase], quota: Quota) -> int:
         """How many more prompts the latest phase should accept; 0 if it is over."""
         *done, phase = phases
         last, part = last_purchase(phase), self._part(history, len(done))
@@ -109,12 +126,11 @@ class AutoTune(Curriculum):
         p_j_at_most = upper_bound(n_served(phase), cursor - part.start, self.level)
         if cursor >= part.stop or (last.sampled.aborted and p_j_at_most < self.negligible_p_j):
             return 0
-        quota = self._quota(history)
         return max(0, quota.grown(quota.at_start(done), phase) - n_served(phase))
 
-    def _too_weak(self, history: History, phase: Phase) -> bool:
-        measured, falls_short = phase[-1].measured, self._quota(history).falls_short(phase[-1])
-        if last_purchase(phase).sampled.aborted or measured.err_j is None or not falls_short:
+    def _too_weak(self, phase: Phase, quota: Quota) -> bool:
+        measured = phase[-1].measured
+        if last_purchase(phase).sampled.aborted or measured.err_j is None or not quota.falls_short(phase[-1]):
             return False
         return lower_bound(measured.err_j * measured.ess, measured.ess, self.level) > self.err_star
 
@@ -172,10 +188,7 @@ class AutoTuneStochastic(AutoTune):
 
         A model that counts as right has 9/10, so Acc_x reaches 3/5 where two thirds of the models do.
         """
-        measured = [phase[-1].measured for phase in phases]
-        errors = [(each.p_j, each.err_j or 0.0) for each in measured]
+        potential = self.weights.beta(self.k, 0, 0) + sum(self._change(phase[-1]) for phase in phases)
         too_few = math.ceil(2 * len(phases) / 3) - 1
-        return self.weights.share_at_most(self.k, errors, too_few) <= self.config.epsilon
-
-    def _passing_error(self, history: History) -> None:
-        """The promise rests on err_j alone."""
+        # Beta falls with rank, so by Markov's inequality at most potential / beta of the prompts have so few.
+        return potential <= self.config.epsilon * self.weights.beta(self.k, len(phases), too_few)

@@ -5,6 +5,7 @@ follows the measured err_j: up within a phase until the model is good enough, an
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from autotune.curricula.growing import PLATEAU_FLOOR
@@ -36,8 +37,8 @@ def _has_improved(before: Round, after: Round) -> bool:
 
 @dataclass(frozen=True)
 class Quota:
-    aim: float  # for err_j
-    passing_error: float | None  # a model with no more error than this is good enough, whatever its err_j
+    err_star: float
+    excused: Collection[int]  # rounds whose model is good enough, whatever its err_j
     least: int  # the first phase begins with this many
     is_fixed: bool  # by `weak_size`
     carry_over: bool
@@ -57,12 +58,12 @@ class Quota:
             if self.is_fixed or err_j is None or not self.falls_short(round) or self.is_undertrained(so_far):
                 continue
             if n_served(so_far) >= quota and not self.has_stalled(so_far):
-                quota = math.ceil(n_served(so_far) * (2 if err_j > 2 * self.aim else 3 / 2))
+                quota = math.ceil(n_served(so_far) * (2 if err_j > 2 * self.err_star else 3 / 2))
         return quota
 
     def falls_short(self, round: Round) -> bool:
         """Its model is not yet good enough to end a phase."""
-        return (round.measured.err_j or 0.0) > self.aim and not self._passes_alone(round)
+        return (round.measured.err_j or 0.0) > self.err_star and round.plan.round not in self.excused
 
     def is_undertrained(self, phase: Phase) -> bool:
         """Training is cheaper than traces. Once it stops helping, try it again when the phase's traces have doubled."""
@@ -85,17 +86,12 @@ class Quota:
         if not curve or (size := curve[-1][0]) < PLATEAU_FLOOR:
             return False
         early, late = [err for n, err in curve if 4 * n <= size], [err for n, err in curve if 4 * n > size]
-        return bool(early) and min(late) >= min(early) > self.aim
-
-    def _passes_alone(self, round: Round) -> bool:
-        return self.passing_error is not None and round.measured.model_error <= self.passing_error
+        return bool(early) and min(late) >= min(early) > self.err_star
 
     def _lowered(self, quota: int, last: Round) -> int:
         """A learner that carries over loses nothing by starting low. A fresh one needs most of its quota again."""
-        if self.carry_over and self._passes_alone(last):
-            return self.least
         err_j = _reliable_err_j(last)
-        if err_j is None or err_j > self.aim:
+        if err_j is None or err_j > self.err_star:
             return quota
-        share = 1 / 2 if self.carry_over else max(1 / 2, err_j / self.aim)
+        share = 1 / 2 if self.carry_over else max(1 / 2, err_j / self.err_star)
         return max(self.least, math.ceil(quota * share))

@@ -5,7 +5,6 @@ difference of two betas loses all precision for large k.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
@@ -42,17 +41,9 @@ class Weights:
         log_alpha = self.log_alpha(k, j)
         return tuple(np.exp(log_alpha - log_alpha.max()).tolist())
 
-    def share_at_most(self, k: int, phases: Sequence[tuple[float, float]], rank: int) -> float:
-        """A bound on the share of prompts with at most this rank, after phases with these p_j and err_j.
-
-        Lemma B.1's sum is the mean of beta over the prompts, and beta falls with rank: so this is Markov's inequality.
-        """
-        potential = self.beta(k, 0, 0) + sum(
-            math.exp(self.log_alpha(k, j).max()) * p_j * (err_j - self.err_star)
-            for j, (p_j, err_j) in enumerate(phases)
-        )
-        beta = self.beta(k, len(phases), rank)
-        return potential / beta if beta else 1.0
+    def potential_change(self, k: int, j: int, p_j: float, err_j: float) -> float:
+        """Phase j's term in Lemma B.1. The potential is the mean of beta over the prompts, and starts at beta(0, 0)."""
+        return math.exp(self.log_alpha(k, j).max()) * p_j * (err_j - self.err_star)
 
     def phases(self, epsilon: float) -> int:
         return next(k for k in count(1) if self.beta(k, 0, 0) <= epsilon / self.slack)

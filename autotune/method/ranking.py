@@ -35,7 +35,7 @@ def rank_lazily(batch: PromptBatch, rule: Rule, plan: Plan, draw: Floats) -> tup
         waiting = waiting[undecided(plan.accept, draw[waiting], rank[judged_as[waiting]], i)]
         if not len(waiting):
             break
-        live = np.unique(judged_as[waiting])
+        live = np.flatnonzero(np.bincount(judged_as[waiting]))
         if judge not in verdicts:
             verdicts[judge] = np.zeros(len(draw), bool)
             verdicts[judge][live] = rule.passes(batch, judge, live)
