@@ -19,9 +19,10 @@ ALGORITHMS = {
 
 def failing_share(config: Settings) -> float:
     """The vote's error; for Algorithm 3, the share of prompts on which the mixture's accuracy is below 3/5."""
-    opened = Run.open(run(config).path)
+    result = run(config)
+    opened = Run.open(result.path)
     batch = workbench_of(opened).batch(Drawn(opened.components.problem, "certificate", FRESH.stop).take(FRESH))
-    rule, members = opened.components.curriculum.rule, opened.history.rounds[-1].members
+    rule, members = opened.components.curriculum.rule, result.model
     if (n_right := rule.count_right_samples(batch, members)) is not None:
         return float((n_right < 3 / 5 * ACCURACY_SAMPLES).mean())
     return float(1 - batch.correct(batch.all_rows, rule.vote(batch, members).answers).mean())

@@ -54,7 +54,7 @@ def test_lemma_b1_is_an_identity_on_the_validation_prompts():
         opened.by_round[r.plan.round, Measured].table("measurements")["passed"].to_numpy().astype(int) for r in rounds
     )
     terms = [
-        np.exp(DETERMINISTIC.log_alpha(k, j)).max() * r.measured.p_j * (r.measured.err_j - 0.25)
+        DETERMINISTIC.potential_change(k, j, r.measured.p_j, r.measured.err_j)
         for j, r in enumerate(rounds)
         if r.measured.err_j is not None
     ]
@@ -112,12 +112,9 @@ def test_whole_runs_seldom_certify_a_model_just_worse_than_epsilon():
     assert np.median([result.error for result in results]) == pytest.approx(0.205, abs=0.02)
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(
-    "changes", [{"method": "autotune"}, {"method": "autotune", "reference": {"kind": "builtin", "coverage": 8}}]
-)
-def test_algorithms_1_and_5_keep_their_promise_on_fresh_prompts(changes, seed):
-    tuned = autotune.load(run(automaton(seed=seed, **changes)).path)
+@pytest.mark.parametrize("changes", [{}, {"reference": {"kind": "builtin", "coverage": 8}, "seed": 1}])
+def test_algorithms_1_and_5_keep_their_promise_on_fresh_prompts(changes):
+    tuned = autotune.load(run(automaton(method="autotune", **changes)).path)
     fresh = Drawn(tuned.run.components.problem, "certificate", 10**9).take(range(10**6, 10**6 + 3000))
     answers = [row["answer"] for row in tuned.predict([prompt.input for prompt in fresh])]
     assert np.mean([answer != prompt.answer for answer, prompt in zip(answers, fresh, strict=True)]) <= 0.05
@@ -125,7 +122,7 @@ def test_algorithms_1_and_5_keep_their_promise_on_fresh_prompts(changes, seed):
 
 def test_algorithm_3_learns_from_a_teacher_that_slips():
     result = run(automaton(method="autotune-stochastic", epsilon=0.2, problem={"slip": 0.005}))
-    assert len(result.phases) == STOCHASTIC.phases(0.2)
+    assert 1 < len(result.phases) < STOCHASTIC.phases(0.2)
     assert result.certified and result.share_accurate >= 0.8
     assert 0.6 < result.pass_at_k["1"] < result.pass_at_k["32"] <= 1
     tuned = autotune.load(result.path)

@@ -39,7 +39,7 @@ class AutoTune(Curriculum):
         if stops_early and phases and self._keeps_promise(phases) and (look := certificate.promising_look(history)):
             return look
         quota = self._quota(history, phases)
-        if phases and quota.is_undertrained(phases[-1]) and not source_stop(history):
+        if phases and quota.is_undertrained(phases[-1]):
             return replace(self._extend(history, phases[-1]), length=0, quota=0, train_more=True)
         wanted = self._still_wanted(history, phases, quota) if phases else 0
         done = phases[:-1] if wanted else phases
