@@ -25,6 +25,7 @@ constraints: .venv/installed-dev
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.table1
+	$(BIN)/python -m benchmarks.boosted
 	$(BIN)/python -m benchmarks.promise
 	$(BIN)/python -m benchmarks.certificate
 
