@@ -17,7 +17,7 @@ from autotune.method.changes import changed_keys
 from autotune.method.moves import next_move
 from autotune.method.ranking import acceptance_draws, undecided
 from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
-from autotune.method.voting import GreedyRule
+from autotune.method.voting import GreedyRule, first_draws
 from autotune.prompts.edition import read_edition
 from autotune.sources.trace_set import NOT_A_TRY
 from autotune.steps import inputs
@@ -99,6 +99,7 @@ class Decisions(StepCheck):
             "ranks",
             "a rank counts judges that were consulted",
         )
+        first = np.arange(len(ranks))  # for each row, the first of its shard with the same prompt
         for ends in pool_shards(plan):
             prompts, positions = candidates(inputs.workbench_of(run), plan, *ends)
             part = ranks.slice(n_seen, len(prompts))
@@ -111,6 +112,7 @@ class Decisions(StepCheck):
             is_scored = [bool(plan.judges) and not prompt.is_labelled for prompt in prompts]
             rule = "unlabelled prompts, and no others, must be screened by confidence"
             require(part["confidence"].is_not_null().to_list() == is_scored, "ranks", rule)
+            first[n_seen : n_seen + len(part)] = n_seen + first_draws(prompts)
             n_seen += len(part)
             acceptor(part)
             if acceptor.n_accepted >= plan.quota:
@@ -124,8 +126,11 @@ class Decisions(StepCheck):
         )
         if isinstance(run.components.curriculum.rule, GreedyRule):
             distinct = np.array([len(set(plan.judges[:i])) for i in range(len(plan.judges) + 1)])
-            is_due = (n_rollouts == distinct[consulted]) | ranks["confidence"].is_not_null().to_numpy()
-            require(is_due.all(), "ranks", "each judge consulted must cost one rollout")
+            is_shared = (consulted == consulted[first]) & (rank == rank[first])
+            require(is_shared.all(), "ranks", "a shard's draws of one prompt must share its rank")
+            due = np.where(first == np.arange(len(ranks)), distinct[consulted], 0)
+            is_due = (n_rollouts == due) | ranks["confidence"].is_not_null().to_numpy()
+            require(is_due.all(), "ranks", "each judge consulted must cost one rollout a prompt")
 
     def _sampled(self, plan: Plan) -> None:
         chosen = accept(self.run.config.seed, plan, inputs.ranks(self.run, plan))

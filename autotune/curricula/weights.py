@@ -41,6 +41,10 @@ class Weights:
         log_alpha = self.log_alpha(k, j)
         return tuple(np.exp(log_alpha - log_alpha.max()).tolist())
 
+    def potential_change(self, k: int, j: int, p_j: float, err_j: float) -> float:
+        """Phase j's term in Lemma B.1. The potential is the mean of beta over the prompts, and starts at beta(0, 0)."""
+        return math.exp(self.log_alpha(k, j).max()) * p_j * (err_j - self.err_star)
+
     def phases(self, epsilon: float) -> int:
         return next(k for k in count(1) if self.beta(k, 0, 0) <= epsilon / self.slack)
 
