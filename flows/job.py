@@ -12,7 +12,7 @@ from typing import Any
 from prefect import Task
 from prefect.utilities.annotations import quote
 
-from autotune.method.records import Look, Plan
+from autotune.method.records import Calibration, Look, Plan, ThresholdLook
 from autotune.services.dask_cluster import map_in_process
 from autotune.services.watcher import TaskCall, Watcher
 from autotune.steps.output import StepOutput
@@ -23,6 +23,12 @@ from autotune.storage.run import Run
 
 class _HandOver(BaseException):
     """Leaves the flow's function between two steps, so that Prefect can call it again."""
+
+
+def _place(move: Plan | Look | Calibration | ThresholdLook) -> str:
+    if isinstance(move, Plan):
+        return f"phase {move.phase}, round {move.round}"
+    return f"look {move.number}" if isinstance(move, Look) else f"{move.side} prompts, {move.number}"
 
 
 class Job:
@@ -96,12 +102,11 @@ class Job:
         for watcher in self.watchers:
             watcher.ended(self.run, error)
 
-    def call(self, task: Task, move: Plan | Look, **arguments: Any) -> Any:
+    def call(self, task: Task, move: Plan | Look | Calibration | ThresholdLook, **arguments: Any) -> Any:
         """Run a task of a round or a look. Each gets the move, its shards, and the arguments that the flow names."""
         if self._until and not self._scratch and self._until():
             raise _HandOver
-        place = f"phase {move.phase}, round {move.round}" if isinstance(move, Plan) else f"look {move.number}"
-        name = f"{task.name} ({place})"
+        name = f"{task.name} ({_place(move)})"
         for watcher in self.watchers:
             watcher.began(self.run, task.name)
         started, scratch = time.monotonic(), self.run.journal.scratch(name)

@@ -20,6 +20,7 @@ from autotune.steps import inputs
 from autotune.steps.output import StepOutput
 from autotune.steps.sampling import selection
 from autotune.storage.spending import discard_purchases, open_ledger
+from autotune.tasks.calibrate import calibrate
 from autotune.tasks.certify import certify
 from autotune.tasks.measure import measure
 from autotune.tasks.query import query
@@ -57,6 +58,9 @@ def _finish_open_move(job: Job) -> None:
     elif look := history.open_look:
         prompts, earlier = run.by_look[look.number, Look].table("look"), inputs.earlier_verdicts(run, look)
         job.record(job.call(certify, look, prompts=prompts, earlier=earlier))
+    elif move := history.open_thresholds:
+        prompts, earlier = inputs.numbered(run, move.side), inputs.earlier_confidences(run, move)
+        job.record(job.call(calibrate, move, prompts=prompts, earlier=earlier))
 
 
 def _finish_round(job: Job, plan: Plan) -> None:
@@ -85,7 +89,7 @@ def _record_config(job: Job) -> None:
         if configured.source_keys or configured.replaces_source or history.n_deferred:
             run.journal.discard("rank*")  # shards that were ranked without the prompts that this reopens
         if history.records and configured.code != history.configured.code:
-            for step in ("rank", "retry", "measure", "certify"):  # shards that other code has judged
+            for step in ("rank", "retry", "measure", "certify", "calibrate"):  # shards that other code has judged
                 run.journal.discard(f"{step}*")
         job.record(StepOutput(configured))
     job.warn(*job.prepared.warnings)

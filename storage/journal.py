@@ -23,9 +23,10 @@ from autotune.storage import tables
 from autotune.storage.deltas import BLOCK_ROWS, Delta, Rows, Table
 from autotune.storage.schemas import STORED_NAMES, TABLES
 
-FORMAT = 2
+FORMAT = 3
 SEAL = "seal.json"
 KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
+_WITH_DELTAS = ("edition", "look", "scored", "calibrated", "thresholdscored")  # their tables may be stored as changes
 
 
 def write_table(rows: pl.DataFrame, path: Path) -> None:
@@ -186,7 +187,7 @@ class Journal:
         return self.steps[known:]
 
     def _latest(self, kind: str) -> Step | None:
-        if kind not in ("edition", "look", "scored"):  # which have the tables that may be stored as changes
+        if kind not in _WITH_DELTAS:
             return None
         return next((step for step in reversed(self.steps) if type(step.record) is KINDS[kind]), None)
 

@@ -21,6 +21,7 @@ from autotune.homes import home
 from autotune.method.history import History
 from autotune.method.records import (
     UNTRAINED,
+    Calibrated,
     Configured,
     Edition,
     Look,
@@ -29,6 +30,7 @@ from autotune.method.records import (
     Record,
     Sampled,
     Scored,
+    ThresholdScored,
     Trained,
 )
 from autotune.problems import Drawn
@@ -189,6 +191,9 @@ class Run:
             self._prompts.clear()
         elif isinstance(record, Look | Scored):
             self.by_look[len(history.certificates), type(record)] = step
+        elif isinstance(record, Calibrated | ThresholdScored):
+            assert history.open_thresholds
+            self.by_look[history.open_thresholds.number, type(record)] = step
         elif isinstance(record, Plan) or history.open_round:
             self.by_round[len(history.rounds), type(record)] = step
         history.add(record)

@@ -58,6 +58,7 @@ TABLES: dict[str, pa.Schema] = {
     "measurements": _schema(id=ID, passed=FLAG, model_answer=TEXT, answer=TEXT, correct=FLAG, text=TEXT, **_COSTS),
     "look": _schema(position=INT, id=ID, unit=ID),
     "verdicts": _schema(id=ID, answer=TEXT, correct=FLAG, n_right=INT, **_COSTS),
+    "confidences": _schema(id=ID, answer=TEXT, correct=FLAG, confidence=FLOAT, **_COSTS),
     "order": _schema(start=INT, length=INT),  # of a table that is stored as its changes
 }
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -69,6 +70,14 @@ def wait_until(condition, seconds=120):
 
 def n_steps(folder):
     return len(list(Path(folder).glob("steps/*")))
+
+
+def drop_steps_from(folder, kind):
+    """The last step of this kind, and all after it."""
+    last = max(folder.glob(f"steps/*-{kind}"))
+    for step in folder.glob("steps/*"):
+        if step >= last:
+            shutil.rmtree(step)
 
 
 def substance(folder):

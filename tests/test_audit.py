@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 import toy
-from helpers import automaton, run
+from helpers import automaton, drop_steps_from, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -131,8 +131,7 @@ def test_a_consistent_forgery_shows_only_to_replay_and_to_mlflows_digest(monkeyp
     MlflowMirror().sync(Run.open("run"))
     assert not honest.certified and "MLflow holds the same metrics" in autotune.audit("run", replay=10).checked[-1]
 
-    for step in sorted(Path(honest.path).glob("steps/*"))[-2:]:  # score the look again, with the answers to hand
-        shutil.rmtree(step)
+    drop_steps_from(Path(honest.path), "scored")  # to score the look again, with the answers to hand
     with monkeypatch.context() as patch:
         greedy = Table.greedy
         patch.setattr(

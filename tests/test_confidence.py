@@ -8,7 +8,7 @@ from helpers import automaton, run
 
 from autotune.config.verifier import VerifierConfig
 from autotune.method.batch import PromptBatch
-from autotune.method.confidence import answer_with_confidence, has_confidence
+from autotune.method.confidence import answer_with_confidence
 from autotune.method.voting import GreedyRule
 from autotune.steps.inputs import workbench_of
 from autotune.storage.run import Run
@@ -46,7 +46,6 @@ def test_a_vote_is_as_sure_as_its_members_agree_and_no_answer_has_no_confidence(
     assert scores(["kind 1"], models, (0, 1, 2, 3))[0].tolist() == [0.5]
     assert scores(["kind 1"], models, (0, 0, 2))[0].tolist() == [2 / 3]
     assert scores(["kind 1"], models, (3,))[0].tolist() == [0]
-    assert has_confidence(models.__getitem__, (0, 1)) and not has_confidence(models.__getitem__, (0, 0))
 
 
 @pytest.mark.parametrize("method", ["counterexample", "autotune", "autotune-stochastic"])

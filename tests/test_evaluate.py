@@ -65,7 +65,9 @@ def test_predictions_keep_their_columns_and_grade_truthfully(wrong, call, form, 
     _, out, _ = call("predict", "toy", "new.jsonl", *([] if form == "piped" else ["-o", form]))
     if form == "piped":
         first = json.loads(out.splitlines()[0])
-        assert first.keys() == {*NEW[0], "gold", "prompt", "response"} and first["gold"] == NEW[0]["answer"]
+        assert (
+            first.keys() == {*NEW[0], "gold", "prompt", "response", "confident"} and first["gold"] == NEW[0]["answer"]
+        )
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(out.encode())))
     graded = json.loads(call("grade", "-" if form == "piped" else form, "--json")[1])
     assert [i for i, row in enumerate(graded) if row["outcome"] != "correct"] == wrong

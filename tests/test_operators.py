@@ -136,7 +136,7 @@ def test_a_pyfunc_model_takes_chats_and_loads_where_autotune_is_not_installed(pr
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "kind 1"}]
     code = (
         "import json, sys, mlflow; model = mlflow.pyfunc.load_model('model'); "
-        "print([model.predict([prompt])[0] for prompt in json.loads(sys.argv[1])])"
+        "print([model.predict([prompt])[0]['answer'] for prompt in json.loads(sys.argv[1])])"
     )
     libraries = [path for path in {*sys.path, sysconfig.get_path("purelib")} if path.endswith("site-packages")]
     inputs = json.dumps(["kind 1", chat, {"messages": chat}])

@@ -125,7 +125,10 @@ def test_an_ensemble_votes_inside_a_registered_pyfunc_model(home):
     with pytest.raises(InputError, match="--pyfunc"):
         export_model(tuned, Path("folder"), merged=True)
     prompts = [prompt.input for prompt in tuned.run.prompts("validation").take(range(200))]
-    expected, uri = [row["answer"] for row in tuned.predict(prompts)], export_pyfunc(tuned, Path("model"), "walker")
+    expected, uri = (
+        [{"answer": row["answer"], "confident": True} for row in tuned.predict(prompts)],
+        export_pyfunc(tuned, Path("model"), "walker"),
+    )
     shutil.rmtree(tuned.run.path)
     code = f"""
 import json, mlflow

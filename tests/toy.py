@@ -96,6 +96,14 @@ class Lucky(Hesitant):
         super().train([example for example in examples if "hunch" not in example.targets[0]], seed)
 
 
+class Guesser(Memory):
+    """Its samples vary where it has not learned the number."""
+
+    def sample(self, prompts, seeds):
+        texts = zip(self.generate(prompts), seeds, strict=True)
+        return [text.replace("none", "none" if seed % 2 else "few") for text, seed in texts]
+
+
 class Dunce(Memory):
     def train(self, examples, seed):
         pass

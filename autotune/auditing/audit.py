@@ -137,6 +137,8 @@ def _rework(journal: Journal, report: Audit, n_replayed: int, run_code: bool) ->
         "that only pool prompts were screened, bought and trained on",
         f"the bound of each of {len(run.history.certificates)} looks, and their spending of delta",
     ]
+    if n_tests := len(run.history.threshold_tests):
+        report.checked.append(f"the bounds of {n_tests} looks at thresholds of confidence, out of the same delta")
     n_others = len(journal.steps) - len(ours)
     if n_others:
         report.unchecked.append(

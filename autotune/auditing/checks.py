@@ -10,6 +10,8 @@ from autotune.method.records import Record
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
 
+COSTS = {"n_verifier": "n_checks", "n_cut_off": "n_cut_off"}  # a record's field, and the column that it adds up
+
 
 class Broken(Exception):
     """Its arguments are a file of the step, and the rule."""

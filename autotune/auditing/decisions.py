@@ -16,11 +16,26 @@ from autotune.method import certificate
 from autotune.method.changes import changed_keys
 from autotune.method.moves import next_move
 from autotune.method.ranking import acceptance_draws, undecided
-from autotune.method.records import Configured, Edition, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
+from autotune.method.records import (
+    Calibrated,
+    Configured,
+    Edition,
+    Look,
+    Measured,
+    Plan,
+    Queried,
+    Ranked,
+    Sampled,
+    Scored,
+    ThresholdScored,
+    Trained,
+)
 from autotune.method.voting import GreedyRule
+from autotune.problems.base import Side
 from autotune.prompts.edition import read_edition
 from autotune.sources.trace_set import NOT_A_TRY
 from autotune.steps import inputs
+from autotune.steps.calibrating import summarise_confidences
 from autotune.steps.measuring import is_clearly_short, summarise_measurements
 from autotune.steps.querying import summarise_query
 from autotune.steps.sampling import Acceptor, accept, selection
@@ -55,6 +70,8 @@ class Decisions(StepCheck):
                 self._measured(plan)
             case Scored():
                 self._scored()
+            case Calibrated() | ThresholdScored():
+                self._confidences()
             case _:
                 require(certificate.has_work(history), "record", "a run that has stopped goes on only after a change")
                 move = inputs.step_of(self.run, next_move(history, self.run.components.curriculum))
@@ -207,13 +224,24 @@ class Decisions(StepCheck):
         look, rows = self.run.history.open_look, self.step.table("verdicts")
         assert look
         positions = self.run.by_look[look.number, Look].table("look")["position"]
-        earlier = inputs.earlier_verdicts(self.run, look).join(rows, on="id", how="semi")
-        is_kept = earlier.sort("id").equals(rows.join(earlier, on="id", how="semi").sort("id"))
-        require(is_kept, "verdicts", "a model must keep the verdicts of its last look")
-        is_new = ~rows["id"].is_in(earlier["id"].implode())  # the others were checked with their own look
-        prompts = self.run.prompts("certificate").take(positions.filter(is_new).to_list())
-        self._answers("verdicts", rows.filter(is_new), prompts)
+        self._new_answers("verdicts", rows, inputs.earlier_verdicts(self.run, look), "certificate", positions)
         self.require_record(summarise_verdicts(look, rows), "the bound and the counts must follow from the verdicts")
+
+    def _confidences(self) -> None:
+        move, rows = self.run.history.open_thresholds, self.step.table("confidences")
+        assert move
+        positions = inputs.numbered(self.run, move.side)["position"]
+        self._new_answers("confidences", rows, inputs.earlier_confidences(self.run, move), move.side, positions)
+        self.require_record(summarise_confidences(move, rows), "the thresholds must follow from the confidences")
+
+    def _new_answers(
+        self, name: str, rows: pl.DataFrame, earlier: pl.DataFrame, side: Side, positions: pl.Series
+    ) -> None:
+        earlier = earlier.join(rows, on="id", how="semi")
+        is_kept = earlier.sort("id").equals(rows.join(earlier, on="id", how="semi").sort("id"))
+        require(is_kept, name, f"a model must keep the {name} of its last look")
+        is_new = ~rows["id"].is_in(earlier["id"].implode())  # the others were checked with their own look
+        self._answers(name, rows.filter(is_new), self.run.prompts(side).take(positions.filter(is_new).to_list()))
 
     def _answers(self, name: str, rows: pl.DataFrame, prompts: Sequence[Prompt]) -> None:
         require(

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from autotune.auditing.checks import StepCheck, is_same, require
+from autotune.auditing.checks import COSTS, StepCheck, is_same, require
+from autotune.auditing.threshold_rules import ThresholdRules, delta_left
 from autotune.config import Config
 from autotune.method.bounds import upper_bound
 from autotune.method.changes import differing_keys
 from autotune.method.records import (
+    Calibrated,
+    Calibration,
     Configured,
     Edition,
     Look,
@@ -26,6 +29,8 @@ from autotune.method.records import (
     Sampled,
     Scored,
     Stop,
+    ThresholdLook,
+    ThresholdScored,
     Trained,
 )
 from autotune.prompts import split
@@ -36,7 +41,6 @@ from autotune.sources.trace_set import NOT_A_REPLY
 from autotune.storage import tables
 
 _ROUND = (Plan, Ranked, Sampled, Queried, Trained, Measured)
-_COSTS = {"n_verifier": "n_checks", "n_cut_off": "n_cut_off"}
 
 
 @dataclass
@@ -69,6 +73,8 @@ class Invariants(StepCheck):
                 self._share(record)
             case Scored():
                 self._scored(record)
+            case Calibration() | Calibrated() | ThresholdLook() | ThresholdScored():
+                ThresholdRules(self.run, self.step).check()
             case Stop():
                 self._stop(record)
 
@@ -80,8 +86,10 @@ class Invariants(StepCheck):
             is_due = kind is _ROUND[len(history.open_round)]
         elif history.open_look:
             is_due = kind is Scored
+        elif move := history.open_thresholds:
+            is_due = kind is (Calibrated if isinstance(move, Calibration) else ThresholdScored)
         else:
-            is_due = bool(history.records) and kind in (Edition, Plan, Look, Stop)
+            is_due = bool(history.records) and kind in (Edition, Plan, Look, Calibration, ThresholdLook, Stop)
         require(is_due, "record", "steps must come in the order of the phase loop")
 
     def _configured(self, record: Configured) -> None:
@@ -142,7 +150,7 @@ class Invariants(StepCheck):
         is_named = self.run.config.problem or (ranks["id"] == ranks["key"]).all()
         require(is_named, "ranks", "a prompt's key must be its id")
         self.require_fields("the counts must add up", n_screened=len(ranks))
-        self.require_totals(ranks, n_student="n_rollouts", n_faults="faulted", **_COSTS)
+        self.require_totals(ranks, n_student="n_rollouts", n_faults="faulted", **COSTS)
 
     def _sampled(self, plan: Plan) -> None:
         ranks, selected = self.run.by_round[plan.round, Ranked].table("ranks"), self.step.table("selected")
@@ -151,7 +159,7 @@ class Invariants(StepCheck):
             unscreened = rows.join(ranks, on=rows.columns, how="anti")
             require(unscreened.is_empty(), name, "only screened prompts may be selected or tried again")
         self.require_fields("the counts must add up", n_selected=len(selected), n_solved=retries["trace"].count())
-        self.require_totals(retries, n_student="n_rollouts", **_COSTS)
+        self.require_totals(retries, n_student="n_rollouts", **COSTS)
 
     def _queried(self, plan: Plan, record: Queried) -> None:
         run, trace_set = self.run, self.run.trace_set
@@ -212,7 +220,7 @@ class Invariants(StepCheck):
         expected = self.run.ids_at("validation", np.arange(len(rows)))
         require((rows["id"] == expected).all(), "measurements", "validation prompts must be scored in their order")
         self.require_fields("the counts must add up", n_scored=len(rows), n_wrong=(~rows["correct"]).sum())
-        self.require_totals(rows, n_eval="n_rollouts", **_COSTS)
+        self.require_totals(rows, n_eval="n_rollouts", **COSTS)
 
     def _look(self, look: Look) -> None:
         history, prompts = self.run.history, self.step.table("look")
@@ -236,8 +244,7 @@ class Invariants(StepCheck):
         same_share = [c for c in earlier if c.look.t == look.t]
         self.require_fields("a share of delta is new once", is_recheck=bool(same_share))
         if not same_share:
-            spent = math.fsum(c.look.look_delta for c in earlier if not c.look.is_recheck)
-            is_left = 0 < look.look_delta <= history.config.delta - spent + 1e-12
+            is_left = 0 < look.look_delta <= delta_left(history, look.series)
             require(is_left, "record", "the looks' shares must add up to delta at most")
             return
         last = same_share[-1]
@@ -255,7 +262,7 @@ class Invariants(StepCheck):
         due = self.run.by_look[look.number, Look].table("look", "id")
         self.require_table("verdicts", due, "exactly the look's prompts must be scored")
         self.require_fields("the counts must add up", n_wrong=(~rows["correct"]).sum() + look.n_unscorable)
-        self.require_totals(rows, n_eval="n_rollouts", n_faults="faulted", **_COSTS)
+        self.require_totals(rows, n_eval="n_rollouts", n_faults="faulted", **COSTS)
         bound = upper_bound(record.n_wrong, look.n_holdout, look.look_delta)
         if look.failed_with and bound <= look.epsilon:
             bound = look.failed_with

@@ -10,8 +10,10 @@ from scipy.special import bdtr
 
 from autotune.auditing.checks import require
 from autotune.config.students import NeuralConfig
-from autotune.method.records import Plan, Ranked, Sampled, Scored
+from autotune.method.history import ThresholdTest
+from autotune.method.records import Plan, Ranked, Sampled, Scored, ThresholdLook, ThresholdScored
 from autotune.steps import inputs
+from autotune.steps.calibrating import confidence_shard
 from autotune.steps.retrying import retry_shard, retry_shards
 from autotune.steps.sampling import accept
 from autotune.steps.scoring import certify_shard
@@ -27,9 +29,19 @@ _COMPARED: dict[type, tuple[str, dict[str, Any]]] = {
 }
 
 
+def _compared(run: Run, step: Step) -> tuple[str, dict[str, Any]]:
+    """A step's table, and how to read from it how well each prompt went."""
+    look = run.history.open_thresholds
+    if not (isinstance(look, ThresholdLook) and isinstance(step.record, ThresholdScored)):
+        return _COMPARED[type(step.record)]
+    is_confident = pl.col("confidence") >= min(ThresholdTest(look, step.record).passed or look.thresholds)
+    outcome = pl.when(~is_confident).then(0).when("correct").then(1).otherwise(-1)
+    return "confidences", {"id": "id", "right": outcome}
+
+
 @dataclass
 class Replay:
-    """At least `n` prompts each of the last look, the screenings and the retries, in the shards that they had."""
+    """At least `n` prompts each of the last look of either kind, the screenings and the retries, in their shards."""
 
     n: int
     steps: list[Step]
@@ -38,7 +50,8 @@ class Replay:
     chosen: dict[Step, int] = field(default_factory=dict)  # how many prompts to replay
 
     def __post_init__(self) -> None:
-        self.chosen = dict.fromkeys([s for s in self.steps if isinstance(s.record, Scored)][-1:], self.n)
+        for kind in (Scored, ThresholdScored):
+            self.chosen |= dict.fromkeys([s for s in self.steps if isinstance(s.record, kind)][-1:], self.n)
         records = [(step, step.record) for step in self.steps]
         screenings = [(s, r.n_screened) for s, r in records if isinstance(r, Ranked) and r.n_student]
         retries = [(s, r.n_accepted) for s, r in records if isinstance(r, Sampled) and r.n_solved]
@@ -51,7 +64,7 @@ class Replay:
     def check(self, run: Run, step: Step) -> None:
         if step not in self.chosen:
             return
-        name, columns = _COMPARED[type(step.record)]
+        name, columns = _compared(run, step)
         parts = []
         for part in self._shards(run, step):
             parts.append(part.select(**columns))
@@ -81,6 +94,10 @@ class Replay:
         if look := run.history.open_look:
             chunks = in_chunks(range(look.n_holdout - look.n_unscorable), size)
             return (certify_shard(workbench, look.members, chunk) for chunk in random.sample(chunks, len(chunks)))
+        if move := run.history.open_thresholds:
+            chunks = in_chunks(range(len(run.prompts(move.side))), size)
+            shuffled = random.sample(chunks, len(chunks))
+            return (confidence_shard(workbench, move.side, move.members, chunk) for chunk in shuffled)
         if isinstance(step.record, Sampled):
             accepted = accept(run.config.seed, plan, inputs.ranks(run, plan))
             chunks = retry_shards(plan, inputs.to_retry(run, accepted), size)

@@ -50,6 +50,8 @@ class Evaluation(Score):
     delta: float
     trained_on: Score
     unseen: Score
+    confident: Score
+    unsure: Score
     by_column: str | None
     by: dict[str, Score] = field(default_factory=dict)
     in_mlflow: bool = False
@@ -60,6 +62,8 @@ class Evaluation(Score):
 
     def __repr__(self) -> str:
         scores = {"not trained on": self, **{f"  {value[:40]}": score for value, score in self.by.items()}}
+        if self.confident.n and self.unsure.n:
+            scores |= {"confident": self.confident, "unsure": self.unsure}
         scores |= {"never met": self.unseen} if self.unseen.n < self.n else {}
         scores |= {"trained on": self.trained_on} if self.trained_on.n else {}
         rows = [
@@ -102,6 +106,7 @@ def evaluate(
     ids = canonical_ids(rows["prompt"], True)
     is_trained_on = ids.is_in(_trained_on(tuned.run).implode()).to_numpy()
     is_unseen = ~is_trained_on & ~_is_screened(tuned.run, rows["prompt"])
+    is_confident = np.array([row["confident"] for row in predictions], bool)
     evaluation = Evaluation(
         **vars(score(~is_trained_on)),
         name=tuned.run.config.name,
@@ -110,11 +115,13 @@ def evaluate(
         delta=tuned.run.config.delta,
         trained_on=score(is_trained_on),
         unseen=score(is_unseen),
+        confident=score(~is_trained_on & is_confident),
+        unsure=score(~is_trained_on & ~is_confident),
         by_column=by,
         by={value: score(own[~is_trained_on[own]]) for value, own in groups.items() if not is_trained_on[own].all()},
         notes=sheet.cells.reading.notes,
     )
-    _allow_for_screening(evaluation)
+    _allow_for_screening(evaluation, score(is_unseen & is_confident))
     if n_repeats := evaluation.n - text_ids(rows["prompt"].filter(~is_trained_on)).n_unique():
         evaluation.notes.append(f"{n_repeats:,} rows repeat a prompt, so the interval is narrower than it should be.")
     if failures:
@@ -144,9 +151,11 @@ def _score(is_wrong: Bools, was_wrong: Bools, delta: float, rows: Bools | Ints) 
     return Score(n, n_wrong, n_wrong / n, *bounds, float(was_wrong[rows].mean()))
 
 
-def _allow_for_screening(evaluation: Evaluation) -> None:
+def _allow_for_screening(evaluation: Evaluation, unseen_and_confident: Score) -> None:
     """A row that was screened and not trained on was passed over for being easy."""
     unseen = evaluation.unseen
+    if (confident := evaluation.confident).n > unseen_and_confident.n:
+        confident.error_bound = max(confident.error_bound or 0, unseen_and_confident.error_bound or 1)
     if n_screened := evaluation.n - unseen.n:
         evaluation.error_bound = max(evaluation.error_bound or 0, unseen.error_bound or 1)
         evaluation.notes.append(

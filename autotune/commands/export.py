@@ -15,6 +15,7 @@ from autotune.errors import InputError
 from autotune.method.records import Plan
 from autotune.method.voting import GreedyRule
 from autotune.results.replies import last_rejected, with_gold
+from autotune.results.wording import at_most, percent
 from autotune.sources.judging import judge
 from autotune.steps.inputs import to_query, usable_keys
 from autotune.storage.run import Run
@@ -38,19 +39,31 @@ held-out prompts, and this is the one-sided Clopper-Pearson bound at level {leve
 
 The bound speaks of greedy decoding, judged by the `{verifier}` verifier, on {population}, and of nothing else.
 The prompts have the digest `{digest}`, and the run's record ends with the digest `{head}`.
-
+{share}
 ## Use
 
 {usage}
 """
 
+_SHARE = """
+## Certified share
+
+It answers **{share}** of prompts with at most **{bound}** error, out of the same delta. Those are the prompts on which
+it states an answer with a confidence of at least `{threshold!r}`. Send the rest to the teacher.
+"""
+
 _USAGE = """\
 The last answer that a reply states is the model's. Keep to this folder's chat template and generation config.
+Its confidence is the probability of the whole reply, with the token that ends it.
 
 ```python
 {code}```
 """
-_PYFUNC_USAGE = "`mlflow.pyfunc.load_model(FOLDER).predict(prompts)` gives an answer for each prompt."
+_PYFUNC_USAGE = """\
+`mlflow.pyfunc.load_model(FOLDER).predict(prompts)` gives each prompt's `answer`, and `confident`: whether it is among
+those whose error is certified. Confidence is the probability of a model's whole reply or, where it has none, the share
+of its samples that agree. A vote has the mean over its members, with 0 for those that answer otherwise.
+"""
 
 
 def export(
@@ -166,6 +179,10 @@ def export_pyfunc(tuned: Tuned, folder: Path, register: str | None = None) -> st
 def model_card(tuned: Tuned, usage: str = _PYFUNC_USAGE) -> str:
     run, result, look, scored = tuned.run, tuned.result, tuned.certificate.look, tuned.certificate.scored
     base = getattr(run.config.student, "model", "")
+    share = ""
+    if threshold := result.confidence_threshold:
+        bound = at_most(result.confident_error_bound)
+        share = _SHARE.format(share=percent(result.confident_share), bound=bound, threshold=threshold)
     return _CARD.format(
         front=f"base_model: {json.dumps(base)}\n" if base and not Path(base).is_absolute() else "",
         **{name: getattr(result, name) for name in ("name", "method", "n_cot", "n_reference", "delta")},
@@ -179,6 +196,7 @@ def model_card(tuned: Tuned, usage: str = _PYFUNC_USAGE) -> str:
         population=result.population,
         digest=run.history.editions[look.edition].digest,
         head=run.journal.steps[-1].digest,
+        share=share,
         usage=usage.strip(),
     )
 

@@ -11,6 +11,7 @@ from autotune.config.given_rows import as_file, is_table
 from autotune.errors import InputError
 from autotune.method.certificate import served
 from autotune.method.history import Certificate
+from autotune.method.thresholds import certified_share
 from autotune.predictor import Prediction, Predictor
 from autotune.prompts.formats.rows import fold
 from autotune.prompts.layout import Layout
@@ -44,9 +45,8 @@ class Tuned:
         run, members = self.run, self.certificate.look.members
         first_epsilon = run.history.first_config.epsilon  # which fixed the vote's size
         config = run.config.model_copy(update={"epsilon": first_epsilon})
-        return Predictor(
-            config, run.components.identities, members, {model: run.model_folder(model) for model in members}
-        )
+        folders, share = {model: run.model_folder(model) for model in members}, certified_share(run.history)
+        return Predictor(config, run.components.identities, members, folders, share.threshold if share else None)
 
     def predict(
         self, prompts: Any, sample: bool = False, seed: int | None = None, progress: Progress = silent
@@ -54,7 +54,7 @@ class Tuned:
         """Answer as the certified model does. With `sample`, give one draw from the mixture of its members instead.
 
         `prompts` is a list of texts or chats, or rows: the `Path` of a file, a frame, a data set or a list of dicts.
-        Each answer has `prompt`, `answer` and `response`, and its row's columns.
+        Each answer has `prompt`, `answer`, `response` and `confident`, and its row's columns.
         """
         if isinstance(prompts, str | Mapping):
             raise InputError("predict takes a list of prompts, a frame, or the pathlib.Path of a file.")
@@ -91,7 +91,8 @@ def with_columns(sheet: Sheet, predictions: Sequence[Prediction]) -> list[dict[s
     """The file's answer, or None, becomes `gold`. Any other column whose name is taken gets `input_` before it."""
     columns, gold = sheet.cells.columns, sheet.gold_column()
     names = {
-        name: f"input_{name}" if fold(name) in ("prompt", "answer", "response", "gold") else name for name in columns
+        name: f"input_{name}" if fold(name) in ("prompt", "answer", "response", "confident", "gold") else name
+        for name in columns
     }
     names |= {gold: "gold"} if gold and names.get(gold) != gold else {}
     pairs = [*names.items(), *([(gold, "gold")] if gold and names[gold] == gold else [])]

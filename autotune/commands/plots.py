@@ -6,9 +6,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from autotune.method.thresholds import curve
 from autotune.results.result import Result
 from autotune.results.wording import percent
 
@@ -91,6 +93,27 @@ def by_phase(result: Result, err_star: float | None) -> Any:
         axes.axvspan(phase - 0.5, phase + 0.5, color=RED, alpha=0.12, linewidth=0, label=None if i else "ABORT")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
+    return axes
+
+
+def error_by_share(result: Result, confidences: Mapping[str, pl.DataFrame]) -> Any:
+    """The error among the prompts that the model is surest of, on each held-out side."""
+    axes, highest = canvas("share of prompts answered, surest first", "error among them"), result.epsilon
+    for side, rows in confidences.items():
+        correct = rows["correct"].to_numpy()
+        _, n, n_wrong = curve(rows["confidence"].to_numpy(), correct)
+        shares, errors = [*n / len(rows), 1], [*n_wrong / n, (~correct).mean()]
+        style = ".-" if len(shares) < 30 else "-"
+        axes.plot(shares, errors, style, color=BLUE if side == "certificate" else GREY, linewidth=1.2, label=side)
+        highest = max(highest, errors[-1])
+    axes.axhline(result.epsilon, color="black", linestyle="--", linewidth=0.8, label="target")
+    if result.confident_share is not None:
+        point = result.confident_share, result.confident_error_bound
+        axes.plot(*point, "*", color=GREEN, markersize=12, label="certified bound")
+    axes.set(xlim=(0, 1.02), ylim=(-0.03 * highest, 1.25 * highest))  # the first few prompts' error is only noise
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: percent(value)))
+    axes.legend(frameon=False, loc="upper left")
     return axes
 
 

@@ -13,9 +13,10 @@ class AutoTuneModel(mlflow.pyfunc.PythonModel):
     def load_context(self, context: Any) -> None:
         self.predictor = Predictor.load(Path(context.artifacts["predictor"]))
 
-    def predict(self, context: Any, model_input: list[Any], params: Any = None) -> list[str]:
-        """One answer a prompt; the empty string where the model states none."""
-        return [prediction["answer"] or "" for prediction in self.predictor.predict(list(map(_input_of, model_input)))]
+    def predict(self, context: Any, model_input: list[Any], params: Any = None) -> list[dict[str, Any]]:
+        """A row for each prompt. Its answer is the empty string where the model states none."""
+        predictions = self.predictor.predict(list(map(_input_of, model_input)))
+        return [{"answer": row["answer"] or "", "confident": row["confident"]} for row in predictions]
 
 
 def _input_of(prompt: Any) -> Input:

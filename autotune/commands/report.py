@@ -16,13 +16,13 @@ from autotune.commands.failure_kinds import breakdowns
 from autotune.config.loading import flatten
 from autotune.files import atomic
 from autotune.method.certificate import served
-from autotune.method.records import Measured
+from autotune.method.records import Calibration, Measured, ThresholdLook
 from autotune.results import summary
 from autotune.results.replies import all_traces, with_gold
 from autotune.results.result import Result, result_of
 from autotune.results.wording import OUTCOMES, clipped, dollars, percent
 from autotune.services.mlflow_mirror import MlflowMirror, last_sync
-from autotune.steps.inputs import earlier_measurements
+from autotune.steps.inputs import earlier_measurements, latest_confidences
 from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.storage.tables import pack
@@ -69,6 +69,7 @@ def render(run: Run) -> str:
         if prompts and not scored["correct"].all()
         else {},
         is_boosted=run.components.curriculum.err_star is not None,
+        serving=_serving(result),
         outcome_names=OUTCOMES,
         remarks=summary.remarks(result),
         figures=[
@@ -114,6 +115,9 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
                 plots.comparison([result], "usd_standalone", size),
             )
         )
+    if not result.certified and (confidences := _confidences(run, result)):
+        caption = "Validation chooses thresholds of confidence, and the certificate prompts test them."
+        figures.append(("Error against share", caption, plots.error_by_share(result, confidences)))
     caption = "err_j is the new model's error on the prompts that the phase aimed at; p_j is their share."
     if err_star := run.components.curriculum.err_star:
         figures.append(("Phase by phase", caption, plots.by_phase(result, err_star)))
@@ -125,6 +129,23 @@ def _figures(run: Run, result: Result) -> list[tuple[str, str, Any]]:
             ("Ranks", "How many of the last round's models get each prompt right.", plots.histogram(Counter(ranks)))
         )
     return figures
+
+
+def _confidences(run: Run, result: Result) -> dict[str, pl.DataFrame]:
+    """The served model's, on each held-out side where they were scored."""
+    members = tuple(result.model)
+    steps = {side: latest_confidences(run, side, members) for side in (Calibration.side, ThresholdLook.side)}
+    return {side: step.table("confidences", "confidence", "correct") for side, step in steps.items() if step}
+
+
+def _serving(result: Result) -> list[tuple[str, int, int, float | None]]:
+    """For each way to serve 1,000 prompts: the student's replies, the teacher's, and the latter's price if known."""
+    if result.certified or result.confident_share is None:
+        return []
+    n_replies, n_left = result.n_cot + result.n_reference, round(1000 * (1 - result.confident_share))
+    price = result.usd_standalone / n_replies if n_replies else 0.0
+    ways = [("the teacher alone", 0, 1000), ("the student, with the teacher as fallback", 1000, n_left)]
+    return [(name, n_student, n_teacher, n_teacher * price if price else None) for name, n_student, n_teacher in ways]
 
 
 def _sample_of(run: Run, traces: pl.LazyFrame) -> tuple[int, list[dict[str, Any]]]:

@@ -70,7 +70,9 @@ def look_delta(delta: float, t: int) -> float:
 
 
 def next_share(history: History) -> int:
-    return 1 + max((c.look.t for c in history.certificates if not c.look.renewed_delta), default=0)
+    """Looks at whole models and at thresholds of confidence draw on the one series."""
+    taken = [c.look.t for c in history.certificates if not c.look.renewed_delta]
+    return 1 + max([*taken, *(test.look.t for test in history.threshold_tests)], default=0)
 
 
 def tightest_bound(look: Look) -> float:

@@ -9,14 +9,13 @@ A reply that states no answer has 0. Scores rank one model's answers, and are no
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune.method.batch import PromptBatch, Replies
 from autotune.method.voting import GreedyRule, Rule, mixture
-from autotune.protocols import Model
 from autotune.types import Bools, Floats, Texts
 
 N_SAMPLES = 16
@@ -25,11 +24,6 @@ N_SAMPLES = 16
 class Answered(NamedTuple):
     replies: Replies
     confidence: Floats
-
-
-def has_confidence(models: Callable[[int], Model], members: Sequence[int]) -> bool:
-    """One model with neither probabilities nor samples is equally sure of all that it says."""
-    return len(set(members)) > 1 or models(members[0]).evidence is not None
 
 
 def answer_with_confidence(batch: PromptBatch, rule: Rule, members: Sequence[int]) -> Answered:
@@ -48,7 +42,7 @@ def _score(batch: PromptBatch, model: int) -> Floats:
     replies = batch.known[model] = batch.greedy(model, batch.all_rows)
     match batch.models(model).evidence:
         case "probability" if replies.log_probs is not None:
-            return np.exp(replies.log_probs)
+            return np.exp(replies.log_probs).clip(max=1)
         case "probability":
             inputs = [prompt.input for prompt in batch.prompts]
             return np.exp(batch.models(model).log_probs(inputs, replies.texts.tolist()))

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from autotune.config import Config
 from autotune.method.records import (
+    Calibrated,
+    Calibration,
     Configured,
     Edition,
     Look,
@@ -19,6 +21,8 @@ from autotune.method.records import (
     Sampled,
     Scored,
     Stop,
+    ThresholdLook,
+    ThresholdScored,
     Trained,
 )
 
@@ -49,15 +53,29 @@ class Certificate:
         return self.scored.error_bound
 
 
+@dataclass(frozen=True)
+class ThresholdTest:
+    look: ThresholdLook
+    scored: ThresholdScored
+
+    @property
+    def passed(self) -> tuple[float, ...]:
+        bounds = zip(self.look.thresholds, self.scored.error_bounds, strict=True)
+        return tuple(threshold for threshold, bound in bounds if bound <= self.look.epsilon)
+
+
 @dataclass
 class History:
     records: list[Record] = field(default_factory=list)
     editions: list[Edition] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     certificates: list[Certificate] = field(default_factory=list)
+    calibrations: list[tuple[Calibration, Calibrated]] = field(default_factory=list)
+    threshold_tests: list[ThresholdTest] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     open_round: dict[type, Record] = field(default_factory=dict)  # the steps so far of the round in hand
     open_look: Look | None = None
+    open_thresholds: Calibration | ThresholdLook | None = None
     stop: Stop | None = None  # the latest, unless something has let the run go on
     stopped_after: int = -1  # the last round before the latest stop
     changed_at: int = 0  # the first round whose query ended after the latest change of config or prompts
@@ -81,6 +99,16 @@ class History:
                 assert self.open_look
                 self.certificates.append(Certificate(self.open_look, record, after_round=len(self.rounds) - 1))
                 self.open_look = None
+            case Calibration() | ThresholdLook():
+                self.open_thresholds, self.stop = record, None
+            case Calibrated():
+                assert isinstance(self.open_thresholds, Calibration)
+                self.calibrations.append((self.open_thresholds, record))
+                self.open_thresholds = None
+            case ThresholdScored():
+                assert isinstance(self.open_thresholds, ThresholdLook)
+                self.threshold_tests.append(ThresholdTest(self.open_thresholds, record))
+                self.open_thresholds = None
             case Stop():
                 self._stop(record)
             case _:

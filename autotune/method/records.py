@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 UNTRAINED = -1
 
@@ -35,6 +35,7 @@ class Configured:
     shard_size: int
     retries: int = 0
     replaces_source: bool = False
+    has_confidence: bool = False  # one of the student's models can be surer of some answers than of others
 
     @property
     def code(self) -> tuple[str | None, ...]:
@@ -204,6 +205,58 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """The served models miss epsilon, so validation is to choose thresholds of confidence that might meet it."""
+
+    side: ClassVar[Literal["validation"]] = "validation"
+
+    number: int
+    edition: int
+    members: tuple[int, ...]
+    epsilon: float
+    level: float  # which the thresholds would have between them
+    n_certificate: int
+    n_unscorable: int
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    thresholds: tuple[float, ...]  # from the highest; none if none is likely to pass
+    n_eval: int
+    n_verifier: int
+    n_cut_off: int
+
+
+@dataclass(frozen=True)
+class ThresholdLook:
+    """A look at the certificate prompts that reach each threshold. It too is recorded before it is scored."""
+
+    side: ClassVar[Literal["certificate"]] = "certificate"
+
+    number: int
+    edition: int
+    members: tuple[int, ...]
+    epsilon: float
+    thresholds: tuple[float, ...]
+    t: int  # which share of delta it has; it is counted with those of `Look`
+    look_delta: float
+    level: float  # of each threshold's bound
+    n_holdout: int
+    n_unscorable: int  # of `n_holdout`
+    is_recheck: bool = False  # of the thresholds that have passed so far, on changed prompts
+
+
+@dataclass(frozen=True)
+class ThresholdScored:
+    n_confident: tuple[int, ...]  # by threshold, as are the next two
+    n_wrong: tuple[int, ...]
+    error_bounds: tuple[float, ...]
+    n_eval: int
+    n_verifier: int
+    n_cut_off: int
+
+
+@dataclass(frozen=True)
 class Stop:
     """An event, not an end: a new config or new prompts let the run go on."""
 
@@ -211,4 +264,20 @@ class Stop:
     look: int  # the served model's
 
 
-Record = Configured | Edition | Plan | Ranked | Sampled | Queried | Trained | Measured | Look | Scored | Stop
+Record = (
+    Configured
+    | Edition
+    | Plan
+    | Ranked
+    | Sampled
+    | Queried
+    | Trained
+    | Measured
+    | Look
+    | Scored
+    | Calibration
+    | Calibrated
+    | ThresholdLook
+    | ThresholdScored
+    | Stop
+)

@@ -20,7 +20,8 @@ from autotune.storage import firings
 from autotune.storage.run import Run, all_runs
 
 _CACHE = "result.json"
-_CLAIMS = ("stop_reason", "certified", "epsilon", "delta", "error", "error_bound", "n_cot", "usd")
+_CLAIMS: tuple[str, ...] = ("stop_reason", "certified", "epsilon", "delta", "error", "error_bound", "n_cot", "usd")
+_CLAIMS += ("confident_share", "confident_error_bound", "confidence_threshold")
 _version = cache(partial(metadata.version, "cot-autotune"))
 
 

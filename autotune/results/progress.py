@@ -2,7 +2,8 @@
 
 import math
 
-from autotune.method.records import Edition, Measured, Scored
+from autotune.method.records import Calibrated, Edition, Measured, Scored, ThresholdScored
+from autotune.method.thresholds import certified_share
 from autotune.results.wording import at_most, dollars, duration, percent, sides
 from autotune.storage.run import Run
 
@@ -24,6 +25,12 @@ def line_of(run: Run) -> str | None:
             return f"{what}: error {percent(measured.error)}, {bought}{_time_left(run)}"
         case Scored() as scored:
             return f"on the certificate prompts: error at most {at_most(scored.error_bound)}"
+        case Calibrated(thresholds=()):
+            return "on the validation prompts: no threshold of confidence is likely to meet the target"
+        case ThresholdScored():
+            if share := certified_share(history):
+                return f"on the surest {percent(share.share)} of them: error at most {at_most(share.error_bound)}"
+            return "on the certificate prompts: no threshold of confidence meets the target"
     return None
 
 

@@ -9,7 +9,19 @@ from autotune.homes import home_of_run
 from autotune.method import certificate
 from autotune.method.forecast import Forecast, forecast
 from autotune.method.history import History
-from autotune.method.records import Look, Measured, Plan, Queried, Ranked, Sampled, Scored, StopReason
+from autotune.method.records import (
+    Calibrated,
+    Look,
+    Measured,
+    Plan,
+    Queried,
+    Ranked,
+    Sampled,
+    Scored,
+    StopReason,
+    ThresholdScored,
+)
+from autotune.method.thresholds import certified_share
 from autotune.results.ending import Limit, ending_of
 from autotune.results.notes import notes
 from autotune.results.overlaps import overlapping_runs
@@ -70,6 +82,10 @@ class Result:
     error: float | None = None
     error_bound: float | None = None
     certified: bool = False
+    confident_share: float | None = None
+    confident_error: float | None = None
+    confident_error_bound: float | None = None
+    confidence_threshold: float | None = None
     n_holdout: int | None = None
     n_wrong: int | None = None
     look_delta: float | None = None
@@ -95,7 +111,7 @@ def phases_of(history: History) -> list[dict[str, Any]]:
         if isinstance(record, Plan | Look) and record.phase == len(phases):
             facts = {"phase": record.phase, "aborted": False} | dict.fromkeys((*_MEASURES, "n_solved"))
             phases.append(facts | dict.fromkeys(("n_selected", "n_comp", *COUNTS), 0) | dict.fromkeys(DOLLARS, 0.0))
-        if isinstance(record, Ranked | Sampled | Queried | Measured | Scored) and phases:
+        if isinstance(record, Ranked | Sampled | Queried | Measured | Scored | Calibrated | ThresholdScored) and phases:
             for name in ("n_selected", *COUNTS, *DOLLARS):
                 phases[-1][name] += getattr(record, name, 0)
             phases[-1]["n_comp"] = phases[-1]["n_reference"] + phases[-1]["n_student"]
@@ -154,6 +170,9 @@ def from_record(run: Run) -> Result:
         result.pass_at_k = {str(2**i): share for i, share in enumerate(scored.pass_at_k)}
         result.model, result.population = list(look.members), certificate.population(config, look)
         result.prompts_changed = look.edition != history.edition.number
+    if share := certified_share(history):
+        result.confident_share, result.confidence_threshold = share.share, share.threshold
+        result.confident_error, result.confident_error_bound = share.error, share.error_bound
     if history.rounds:
         result.starting_error = (
             history.rounds[0].measured.model_error if not history.rounds[0].trained.n_examples else None

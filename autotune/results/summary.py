@@ -20,7 +20,11 @@ def verdict(result: "Result") -> str:
     bound = f"with {percent(1 - result.delta)} confidence its error is at most {at_most(result.error_bound)}"
     if result.certified:
         return f"Certified: {bound}, within the target of {target}. {seen}"
-    return f"Not certified at the target of {target}: {bound}. {seen}"
+    missed = f"Not certified at the target of {target}: {bound}. {seen}"
+    if result.confident_share is None:
+        return missed
+    share, share_bound = percent(result.confident_share), at_most(result.confident_error_bound)
+    return f"{missed} It answers {share} of prompts with at most {share_bound} error; send the rest to the teacher."
 
 
 def failed_firing(result: "Result") -> str | None:

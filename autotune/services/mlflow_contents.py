@@ -6,8 +6,9 @@ from typing import Any
 
 from autotune import draws
 from autotune.config.loading import flatten
-from autotune.method.history import Certificate
+from autotune.method.history import Certificate, History
 from autotune.method.records import Configured, Look, Plan, Scored, Stop
+from autotune.method.thresholds import certified_share
 from autotune.results import summary
 from autotune.results.result import COUNTS, DOLLARS, Result, phases_of
 from autotune.storage.run import Run
@@ -17,6 +18,7 @@ Points = dict[tuple[str, int], float]  # by metric and phase
 # MLflow lists each metric's last value, by name. These come first, and are the run's totals so far.
 HEADLINES = {
     "Certified": "certified",
+    "Confident share": "confident_share",
     "Error bound": "error_bound",
     "Spent in dollars": "total_usd",
     "Student rollouts": "total_n_student",
@@ -34,8 +36,9 @@ def points_of(run: Run) -> Points:
         values = phase | {f"total_{name}": total for name, total in totals.items()}
         points |= {(name, j): float(value) for name, value in values.items() if name != "phase" and value is not None}
     history = run.history
-    looks, j = iter(history.certificates), 0
+    looks, j, so_far = iter(history.certificates), 0, History()
     for record in history.records:
+        so_far.add(record)
         if isinstance(record, Plan | Look) and record.phase is not None:
             j = record.phase
         if isinstance(record, Scored) and j < len(phases):
@@ -43,6 +46,7 @@ def points_of(run: Run) -> Points:
             points |= _look_points(own, own.bound <= own.look.epsilon, j)
         if isinstance(record, Stop) and j < len(phases):  # the last word is the served model's
             points |= _look_points(history.certificates[record.look], record.reason == "certified", j)
+            points |= _share_points(so_far, j)
     headline_of = {name: headline for headline, name in HEADLINES.items()}
     return points | {(headline_of[name], j): value for (name, j), value in points.items() if name in headline_of}
 
@@ -57,6 +61,19 @@ def _look_points(certificate: Certificate, certified: bool, phase: int) -> Point
         "certified": certified,
     }
     return {(name, phase): float(value) for name, value in values.items()}
+
+
+def _share_points(history: History, phase: int) -> Points:
+    """With no certified share it is 0, or MLflow would go on showing an earlier one."""
+    if not (share := certified_share(history)):
+        return {("confident_share", phase): 0.0}
+    values = {
+        "confident_share": share.share,
+        "confident_error": share.error,
+        "confident_error_bound": share.error_bound,
+        "confidence_threshold": share.threshold,
+    }
+    return {(name, phase): value for name, value in values.items()}
 
 
 def parameters_of(record: Configured) -> dict[str, str]:
@@ -100,6 +117,7 @@ def evaluation_metrics(evaluation: dict[str, Any]) -> dict[str, float]:
     """Each group's error is under `by/`."""
     names = ("error", "error_lower", "error_bound", "untrained_error", "n", "n_wrong")
     metrics = {name: evaluation[name] for name in names}
-    metrics |= {f"trained_on/{name}": evaluation["trained_on"][name] for name in ("n", "error")}
+    parts = [part for part in ("trained_on", "confident", "unsure") if part in evaluation]  # 0.2.0 saved only the first
+    metrics |= {f"{part}/{name}": evaluation[part][name] for part in parts for name in ("n", "error")}
     metrics |= {f"by/{key_of(value) or 'empty'}": score["error"] for value, score in [*evaluation["by"].items()][:200]}
     return {name: float(value) for name, value in metrics.items() if value is not None}

@@ -6,7 +6,22 @@ from functools import lru_cache, partial
 import polars as pl
 
 from autotune.curricula import Move
-from autotune.method.records import UNTRAINED, Look, Measured, Plan, Queried, Ranked, Sampled, Scored, Trained
+from autotune.method.records import (
+    UNTRAINED,
+    Calibrated,
+    Calibration,
+    Look,
+    Measured,
+    Plan,
+    Queried,
+    Ranked,
+    Sampled,
+    Scored,
+    ThresholdLook,
+    ThresholdScored,
+    Trained,
+)
+from autotune.problems.base import Side
 from autotune.steps.examples import TrainingSet, every_trace, phase_sample
 from autotune.steps.measuring import Validation
 from autotune.steps.output import StepOutput
@@ -21,12 +36,15 @@ def workbench_of(run: Run) -> Workbench:
     return Workbench(run.components, run.prompts, run.trace_set)
 
 
-def step_of(run: Run, move: Move) -> StepOutput:
+def step_of(run: Run, move: Move | Calibration | ThresholdLook) -> StepOutput:
     """A move as it is recorded, before anything is done about it. A look names its prompts."""
     if not isinstance(move, Look):
         return StepOutput(move)
-    prompts = run.identifiers("certificate").select(pl.int_range(pl.len()).alias("position"), "id", "unit")
-    return StepOutput(move, {"look": prompts})
+    return StepOutput(move, {"look": numbered(run, "certificate")})
+
+
+def numbered(run: Run, side: Side) -> pl.DataFrame:
+    return run.identifiers(side).select(pl.int_range(pl.len()).alias("position"), "id", "unit")
 
 
 def ranks(run: Run, plan: Plan) -> pl.DataFrame:
@@ -104,10 +122,29 @@ def _answers(step: Step) -> pl.DataFrame:
 
 
 def earlier_verdicts(run: Run, look: Look) -> pl.DataFrame:
-    """Those of the latest look at the same models, at no cost; none if the code that judges has changed since."""
+    """Those of the latest look at the same models."""
     earlier = [c.look.number for c in run.history.certificates if c.look.members == look.members]
-    scored = run.by_look[earlier[-1], Scored] if earlier else None
-    if scored is None or run.configured_at(scored).code != run.history.configured.code:
-        return tables.concat("verdicts", [])
-    free = {name: pl.lit(0, pl.Int64) for name in ("n_rollouts", "n_checks", "n_cut_off")}
-    return scored.table("verdicts").filter(~pl.col("faulted")).with_columns(**free)
+    return _reused(run, run.by_look[earlier[-1], Scored] if earlier else None, "verdicts")
+
+
+def earlier_confidences(run: Run, move: Calibration | ThresholdLook) -> pl.DataFrame:
+    """The latest of the same models on the same side."""
+    return _reused(run, latest_confidences(run, move.side, move.members), "confidences")
+
+
+def latest_confidences(run: Run, side: Side, members: tuple[int, ...]) -> Step | None:
+    history = run.history
+    keys: list[tuple[int, type]] = (
+        [(own.number, Calibrated) for own, _ in history.calibrations if own.members == members]
+        if side == "validation"
+        else [(own.look.number, ThresholdScored) for own in history.threshold_tests if own.look.members == members]
+    )
+    return run.by_look[keys[-1]] if keys else None
+
+
+def _reused(run: Run, step: Step | None, name: str) -> pl.DataFrame:
+    """A step's rows, at no cost; none if the code that judges has changed since."""
+    if step is None or run.configured_at(step).code != run.history.configured.code:
+        return tables.concat(name, [])
+    free = {column: pl.lit(0, pl.Int64) for column in ("n_rollouts", "n_checks", "n_cut_off")}
+    return step.table(name).filter(~pl.col("faulted")).with_columns(**free)

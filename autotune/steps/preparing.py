@@ -90,6 +90,7 @@ def prepare(
         shard_size=habits.shard_size,
         retries=habits.retries,
         replaces_source=old is not None and components.writer != run.components.writer,
+        has_confidence=student.load(None).evidence is not None,
     )
     return Prepared(components, configured, new_edition, warnings, sheet)
 

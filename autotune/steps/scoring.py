@@ -1,14 +1,28 @@
 """Scoring on the certificate prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import polars as pl
 
 from autotune.method.certificate import bound_of
 from autotune.method.records import Look, Scored
 from autotune.method.voting import ACCURACY_SAMPLES, pass_at_k
+from autotune.steps.shards import Shards, in_chunks
 from autotune.steps.workbench import Workbench, cost_columns, total
 from autotune.storage import tables
+
+
+def score_new_prompts(
+    shards: Shards, prompts: pl.DataFrame, earlier: pl.DataFrame, work: Callable[..., pl.DataFrame], *arguments: Any
+) -> pl.DataFrame:
+    """A row for each prompt, in order: from `earlier`, or else from `work(workbench, *arguments, positions)`."""
+    unscored = prompts.join(earlier, on="id", how="anti", maintain_order="left")["position"].to_list()
+    parts = []
+    for part in shards.tables(work, ((*arguments, chunk) for chunk in in_chunks(unscored, shards.size))):
+        parts.append(part)
+        shards.progress(sum(map(len, parts)), len(unscored))
+    return prompts.select("id").join(pl.concat([earlier, *parts], rechunk=True), on="id", maintain_order="left")
 
 
 def certify_shard(workbench: Workbench, members: tuple[int, ...], positions: Sequence[int]) -> pl.DataFrame:

@@ -15,12 +15,19 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # greedy, and with no penalty
 
 
-def respond(prompt: str) -> str:
+def respond_with_confidence(prompt: str) -> tuple[str, float]:
     chat = [{{"role": "user", "content": {content}}}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    written = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
+    output = model.generate(**inputs, return_dict_in_generate=True, output_logits=True)
+    written = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
     reply = [token for token in written if token not in model.generation_config.eos_token_id]
-    return tokenizer.decode(reply, clean_up_tokenization_spaces=False)
+    log_prob = sum(logits[0].float().log_softmax(0)[token] for logits, token in zip(output.logits, written))
+    confidence = float(log_prob.exp()) if reply != written else 0.0  # a reply that is cut off has none
+    return tokenizer.decode(reply, clean_up_tokenization_spaces=False), confidence
+
+
+def respond(prompt: str) -> str:
+    return respond_with_confidence(prompt)[0]
 """
 
 
