@@ -29,7 +29,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Settings = dict[str, Any]
 
 
-def options(parts: Iterable[str] = ()) -> argparse.Namespace:
+def options(parts: Iterable[str] = (), **numbers: tuple[int, str]) -> argparse.Namespace:
+    """Each of `numbers` is a further option: its default, and its help."""
     parser, parts = argparse.ArgumentParser(), list(parts)
     parser.add_argument(
         "--data",
@@ -39,6 +40,8 @@ def options(parts: Iterable[str] = ()) -> argparse.Namespace:
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, where time is not measured")
+    for name, (default, meaning) in numbers.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=meaning)
     os.environ["AUTOTUNE_HOME"] = str(WORK / "home")
     return parser.parse_args()
 
