@@ -1,10 +1,22 @@
 """Where the paper's own algorithms beat `uniform`, which has the same student and the same certificate."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from autotune.results.result import Result
 from autotune.results.wording import percent
-from benchmarks.common import Settings, addition, automaton, in_parallel, median, median_and_range, options, run, show
+from benchmarks.common import (
+    Settings,
+    addition,
+    automaton,
+    babi,
+    in_parallel,
+    median,
+    median_and_range,
+    options,
+    run,
+    show,
+)
 
 SEEDS = range(10, 15)  # the defaults, and the settings below, were chosen on others
 SETTINGS: dict[str, Settings] = {
@@ -46,17 +58,25 @@ def against_uniform(label: str, epsilon: float, coverage: int, cost: str, jobs: 
     ]
 
 
-def on_addition() -> None:
-    result = run(addition("autotune", 0.05, SEEDS[0]))
+def neural(data: Path) -> dict[str, Settings]:
+    """Algorithm 1 with the automatic quota."""
+    return {
+        "addition": addition("autotune", 0.05, SEEDS[0]),
+        "babi": babi(data, "babi-autotune", method="autotune", epsilon=0.2, carry_over=True, seed=SEEDS[0]),
+    }
+
+
+def show_one(name: str, result: Result) -> None:
     row = [result.stop_reason, percent(result.error_bound), len(result.phases), result.n_cot, result.n_student]
-    show("Algorithm 1 on addition", ["stop", "bound", "phases", "traces", "screening rollouts"], [row])
+    header = ["stop", "bound", "phases", "traces", "screening rollouts", "seconds"]
+    show(f"Algorithm 1 on {name}", header, [[*row, f"{result.seconds:.0f}"]])
 
 
 def main() -> None:
-    arguments = options([*CASES, "addition"])
+    arguments = options([*CASES, *neural(Path())])
     for name in arguments.only:
-        if name == "addition":
-            on_addition()
+        if name not in CASES:
+            show_one(name, run(neural(arguments.data)[name]))
             continue
         cost, rows = CASES[name]
         header = ["method", "ε", "coverage", cost, "uniform's", "saving", "screening rollouts", "certified"]

@@ -97,11 +97,11 @@ def evaluate(
         sheet = tuned.sheet(path)
     groups, rows = _groups(sheet, by), _labelled_rows(tuned, sheet)
     prompts, predictor = tables.prompts_of(rows), tuned.predictor
-    predictions, is_wrong = _judged(predictor, prompts, progress)
+    predictions, is_wrong = judged(predictor, prompts, progress)
     refuse_own_answers(
         sheet, [(row["answer"], prompt.answer) for row, prompt in zip(predictions, prompts, strict=True)]
     )
-    score = partial(_score, is_wrong, _judged(predictor.untrained(), prompts, progress)[1], tuned.run.config.delta)
+    score = partial(_score, is_wrong, judged(predictor.untrained(), prompts, progress)[1], tuned.run.config.delta)
 
     ids = canonical_ids(rows["prompt"], True)
     is_trained_on = ids.is_in(_trained_on(tuned.run).implode()).to_numpy()
@@ -179,7 +179,7 @@ def _labelled_rows(tuned: Tuned, sheet: Sheet) -> pl.DataFrame:
     return pl.concat(parts).with_row_index("id").with_columns(trace=None)
 
 
-def _judged(predictor: Predictor, prompts: list[Prompt], progress: Progress) -> tuple[list[Prediction], Bools]:
+def judged(predictor: Predictor, prompts: list[Prompt], progress: Progress) -> tuple[list[Prediction], Bools]:
     """As a look judges them: a reply that is cut off, or on which the verifier fails, is wrong."""
     predictions, verifier = (
         predictor.predict([prompt.input for prompt in prompts], progress=progress),
