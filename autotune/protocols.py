@@ -34,8 +34,11 @@ class Model(Protocol):
 
     def greedy(self, inputs: Sequence[Input]) -> Rollouts: ...
 
-    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
-        """One rollout for each of `seeds[i, :]` on input i, flattened row by row."""
+    def sample(self, inputs: Sequence[Input], seeds: Seeds, avoid: Sequence[Sequence[str]] = ()) -> Rollouts:
+        """One rollout for each of `seeds[i, :]` on input i, flattened row by row.
+
+        A model that can will not write any of `avoid[i]` again. Its `log_probs` are as they would be without that.
+        """
 
     def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats: ...
 

@@ -81,6 +81,7 @@ class Rollouts(NamedTuple):
 class Request(NamedTuple):
     prompt: Prompt
     sample: int  # 0 for a prompt's first try
+    avoid: tuple[str, ...] = ()  # the same model's earlier replies to this prompt, which were wrong
 
     @property
     def id(self) -> RequestId:

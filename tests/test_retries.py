@@ -55,8 +55,10 @@ def test_the_likeliest_right_retry_is_kept(config, monkeypatch):
     assert {trace[:6] for (trace,) in Run.open(run(config).path).trace_set.solved.values()} == {"Try 2."}
 
 
-@pytest.mark.parametrize("change", ["method=uniform", "method=filter-once", "method=autotune", "phases=1"])
-def test_other_methods_and_a_student_that_is_mostly_wrong_do_not_retry(config, change):
+@pytest.mark.parametrize(
+    "change", ["method=uniform", "method=filter-once", "method=autotune", "phases=1", "student.retries=0"]
+)
+def test_other_methods_and_a_student_that_is_mostly_wrong_or_told_not_to_do_not_retry(config, change):
     assert not any(round.plan.retries for round in Run.open(run(config, change).path).history.rounds)
 
 
@@ -84,6 +86,15 @@ def test_a_trace_passed_off_as_the_students_own_shows_to_replay(config, monkeypa
         path = run(config).path
     assert autotune.audit(path).passed
     assert autotune.audit(path, replay=10**6, run_code=True).failures[0]["file"].endswith("retries.parquet")
+
+
+def test_retries_can_be_turned_on_later_and_need_a_student_that_samples(config):
+    assert run(config, "student.retries=0", "epsilon=0.2").n_solved == 0
+    result = run(config, "student.retries=9")
+    assert {round.plan.retries for round in Run.open(result.path).history.rounds} == {0, 9}
+    assert result.n_solved and autotune.audit(result.path).failures == []
+    with pytest.raises(autotune.InputError, match="needs samples"):
+        run(config, "name=other", "student.class=toy:Memory", "student.retries=4")
 
 
 def test_the_budget_holds_and_can_be_raised(config):

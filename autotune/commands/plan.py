@@ -78,7 +78,7 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
     # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts, after its retries.
     rollouts = (
         min(edition.n_pool, 100 / loaded.epsilon) * 3
-        + (10 + components.student.retries) * min(most, edition.n_pool)
+        + (10 + loaded.student.retries_or(components.student.retries)) * min(most, edition.n_pool)
         + SHORTLIST * min(most, edition.n_unlabelled)
         + 5 * edition.n_validation
         + edition.n_certificate

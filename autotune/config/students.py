@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 from pydantic import Field
 
 from autotune.config.base import Code, Count, Device, NamesModel, Section, Template
+from autotune.errors import InputError
 from autotune.importing import without_collecting
 
 if TYPE_CHECKING:
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 class StudentConfig(Section):
     is_quick: ClassVar[bool] = False  # its shards cost less than sending them to a worker, and are the same anywhere
+
+    retries: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """Samples on each failure before the teacher is paid; 0 turns self-training off. The default suits the kind."""
+
+    def retries_or(self, default: int) -> int:
+        return default if self.retries is None else self.retries
 
     @abstractmethod
     def build(self, components: "Components") -> "Student": ...
@@ -105,7 +112,10 @@ class PythonConfig(StudentConfig):
     def build(self, components: "Components") -> "Student":
         from autotune.students.python import PythonStudent
 
-        return PythonStudent(self.class_, components.config.folder)
+        student = PythonStudent(self.class_, components.config.folder)
+        if self.retries and student.load(None).evidence is None:
+            raise InputError(f"student.retries needs samples: give {self.class_} a method `sample`, or remove the key.")
+        return student
 
     @property
     def runs_outside_code(self) -> bool:

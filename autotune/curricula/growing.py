@@ -206,4 +206,5 @@ class Counterexample(Uniform):
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""
         rounds = history.rounds_on_edition
         is_fit = rounds[-1].measured.error < 1 / 4 and not _is_stalled(rounds, 2)
-        return history.configured.retries if is_fit and self.config.source.allows_retries else 0
+        n_samples = self.config.student.retries_or(history.configured.retries)
+        return n_samples if is_fit and self.config.source.allows_retries else 0

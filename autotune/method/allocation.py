@@ -3,7 +3,8 @@
 import math
 from itertools import count
 
-HOPELESS_MASS = 0.9  # once the distinct wrong replies are this probable together, a right one is rare at best
+WORTH_AVOIDING = -15.0  # a wrong reply with a lower log-probability, as any long one has, will not come again anyway
+LEAST_TRIES = 4  # a first try that is right was mostly likely already: it is the later ones that teach
 PRIOR_ROLLOUTS = 2  # the weight of the student's accuracy, against a prompt's own rollouts
 
 
@@ -11,8 +12,8 @@ def tries_for_student(accuracy: float) -> int:
     """For a student that learns from its own rollouts: until one more is worth less than the first on a new prompt.
 
     A rollout is worth p(1 - p), for a pass rate p: it has to be right, and then teaches what was unlikely. The prior on
-    p is a beta distribution about the student's accuracy, and each failure moves it down. So a weak student gets one
-    try, and a strong one, whose failures are the only prompts left to learn from, gets many.
+    p is a beta distribution about the student's accuracy, and each failure moves it down. So a weak student gets few
+    tries, and a strong one, whose failures are the only prompts left to learn from, gets many.
     """
     passes = PRIOR_ROLLOUTS * min(max(accuracy, 0.01), 0.99)
 
@@ -20,7 +21,7 @@ def tries_for_student(accuracy: float) -> int:
         total = PRIOR_ROLLOUTS + n_failed
         return passes * (total - passes) / (total * (total + 1))
 
-    return next(n_failed for n_failed in count(1) if worth(n_failed) < worth(0))
+    return next(n_failed for n_failed in count(LEAST_TRIES) if worth(n_failed) < worth(0))
 
 
 def tries_for_reference(coverage: float) -> int:

@@ -20,6 +20,7 @@ FREE_KEYS = (
     "workers.*",
     "verifier.timeout",
     "verifier.database",  # what it holds is compared
+    "student.retries",
     "student.device",
     "student.dtype",
     "student.server",

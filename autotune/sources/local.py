@@ -87,7 +87,7 @@ class Recorded(Local):
     verifier: Verifier
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return [Reply(completed(prompt.trace or "", prompt.answer, self.verifier)) for prompt, _ in requests]
+        return [Reply(completed(r.prompt.trace or "", r.prompt.answer, self.verifier)) for r in requests]
 
 
 @dataclass
@@ -97,7 +97,7 @@ class GoldAnswerWriter(Local):
     verifier: Verifier
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return [Reply(self.verifier.statement(prompt.answer or "")) for prompt, _ in requests]
+        return [Reply(self.verifier.statement(request.prompt.answer or "")) for request in requests]
 
 
 @dataclass
@@ -106,7 +106,7 @@ class ProblemTeacher(Local):
     seed: int
 
     def write(self, requests: Sequence[Request], model: int) -> list[Reply]:
-        return list(map(Reply, self.problem.solve([p.input for p, _ in requests], _seeds(self.seed, requests))))
+        return list(map(Reply, self.problem.solve([r.prompt.input for r in requests], _seeds(self.seed, requests))))
 
 
 @dataclass
@@ -142,6 +142,6 @@ class OwnRollouts(Stored):
             replies.update(zip([request.id for request in greedy], replies_of(rollouts), strict=True))
         if sampled := [request for request in requests if request.id not in replies]:
             seeds = _seeds(self.seed, sampled)[:, np.newaxis]
-            rollouts = student.sample([request.prompt.input for request in sampled], seeds)
+            rollouts = student.sample([request.prompt.input for request in sampled], seeds, [r.avoid for r in sampled])
             replies.update(zip([request.id for request in sampled], replies_of(rollouts), strict=True))
         return [replies[request.id] for request in requests]

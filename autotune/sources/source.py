@@ -4,7 +4,6 @@ With a teacher that is a paid query and a retry or two. With a reference it is A
 departs from the paper in one way by default: a prompt is left at its first verified trace.
 """
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Literal
 
 from autotune.config.roles import SourceConfig
 from autotune.errors import SourceError
-from autotune.method.allocation import HOPELESS_MASS
+from autotune.method.allocation import WORTH_AVOIDING
 from autotune.method.bounds import upper_bound
 from autotune.protocols import RoundContext, TraceWriter, Verifier
 from autotune.sources.judging import Judged, judge
@@ -51,7 +50,8 @@ class Source:
     ) -> Delivery:
         """`allowance` is the most replies that the budget permits. What the run holds is not asked for again.
 
-        With `put_off_after`, a prompt is left for a later round after so many tries, or once it looks hopeless.
+        With `put_off_after`, a prompt is left for a later round after so many tries, and the student is asked not
+        to repeat itself in them.
         """
         wanted = [prompt for prompt in {p.key: p for p in selected}.values() if not trace_set.is_settled(prompt.key)]
         delivery, recent = Delivery(), trace_set.recent.copy()
@@ -90,7 +90,7 @@ class _Chunk:
         self.settings, self.grader = self.source.settings, Grader(self.source.verifier)
         self.tries = {p.key: self.trace_set.tries.get(p.key, 0) for p in self.prompts}  # by key, as are the others
         self.last_try = {key: self.trace_set.earlier_tries.get(key, 0) + self.max_tries for key in self.tries}
-        self.wrong_replies: dict[int, dict[str, float]] = defaultdict(dict)  # each with its probability
+        self.wrong_replies: dict[int, tuple[str, ...]] = defaultdict(tuple)  # those that might well come again
         self.rows: dict[tuple, Trace] = {}
         self.kept: set[int] = set()
         self.ended: dict[int, State] = {}  # asking these again would be of no use now
@@ -136,7 +136,7 @@ class _Chunk:
 
     def _ask(self, pending: list[Prompt], width: int) -> None:
         wave = [
-            Request(prompt, sample)
+            Request(prompt, sample, self.wrong_replies[prompt.key])
             for prompt in pending
             for sample in range(self.tries[prompt.key], min(self.last_try[prompt.key], self.tries[prompt.key] + width))
         ]
@@ -158,13 +158,12 @@ class _Chunk:
                 self._put_off_if_due(key, judged.reply, self.put_off_after)
 
     def _put_off_if_due(self, key: int, wrong: Reply, most_tries: int) -> None:
-        if wrong.log_prob is not None and self.settings.is_the_student:
-            self.wrong_replies[key][wrong.text] = math.exp(wrong.log_prob)
-        is_hopeless = sum(self.wrong_replies[key].values()) > HOPELESS_MASS
+        if self.settings.is_the_student and wrong.finish == "complete" and (wrong.log_prob or 0) > WORTH_AVOIDING:
+            self.wrong_replies[key] += (wrong.text,)
         has_had_its_share = self.tries[key] - self.trace_set.tries.get(key, 0) >= most_tries
         if self.tries[key] >= self.last_try[key]:  # a wave may hold several of its tries
             self.ended[key] = "uncovered"
-        elif is_hopeless or has_had_its_share:
+        elif has_had_its_share:
             self.ended[key] = "put_off"
 
     def _affordable(self, requests: list) -> list:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autotune import draws
 from autotune.errors import AutoTuneError
+from autotune.students.avoiding import Fork
 from autotune.students.hardware import is_out_of_memory, release_memory
 from autotune.students.tokens import Tokens
 from autotune.types import Bools, Ints, Seeds
@@ -60,10 +61,17 @@ class Replies:
     """What each prompt's reply is so far. A token's draw follows from its seed and place, whatever the batch."""
 
     def __init__(
-        self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float
+        self,
+        prompts: Sequence[Tokens],
+        limits: Ints,
+        stops: Tokens,
+        seeds: Seeds | None,
+        temperature: float,
+        forks: Sequence[Fork],
     ) -> None:
         self.prompts, self.limits, self.stops = prompts, limits, stops
         self.seeds, self.temperature = seeds, temperature
+        self.forks = {row: fork for row, fork in enumerate(forks) if fork}  # rows that may yet write an avoided reply
         self.prompt_lengths = np.array([len(prompt) for prompt in prompts], np.int64)
         self.written = np.zeros((len(prompts), limits.max(initial=0)), np.int32)
         self.lengths = np.zeros(len(prompts), np.int64)
@@ -90,9 +98,13 @@ class Replies:
             tokens, log_probs = _likeliest(logits)
         else:
             seeds = draws.mix(self.seeds[rows], self.lengths[rows])
-            tokens, log_probs = _sample(logits.float() / self.temperature, seeds)
+            forks = [self.forks.get(row, {}) for row in rows] if self.forks else []
+            tokens, log_probs = _sample(logits.float() / self.temperature, seeds, forks)
         self.log_probs[rows] += log_probs.cpu().numpy()
         chosen = tokens.cpu().numpy()
+        for row, token in zip(rows.tolist(), chosen.tolist(), strict=True) if self.forks else ():
+            if branch := self.forks.pop(row, {}).get(token):
+                self.forks[row] = branch.then
         self.written[rows, self.lengths[rows]] = chosen
         self.ended[rows] = np.isin(chosen, self.stops)
         self.lengths[rows] += ~self.ended[rows]
@@ -111,14 +123,20 @@ def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
 
 
-def _sample(logits: Tensor, seeds: Seeds) -> tuple[Tensor, Tensor]:
+def _sample(logits: Tensor, seeds: Seeds, forks: Sequence[Fork]) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability. Unlike `torch.multinomial`, each row has a seed of its own."""
     probabilities = logits.softmax(1)
-    cumulative = probabilities.cumsum(1)
+    cumulative = (_steered(logits, forks).softmax(1) if any(forks) else probabilities).cumsum(1)
     uniform = torch.from_numpy(draws.uniform(seeds)).float().to(logits.device)
     thresholds = uniform[:, None] * cumulative[:, -1:]  # rounding leaves the total a little off 1
     tokens = torch.searchsorted(cumulative, thresholds).clamp(max=logits.shape[1] - 1)
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+
+
+def _steered(logits: Tensor, forks: Sequence[Fork]) -> Tensor:
+    changes = [(row, token, branch.log_weight) for row, fork in enumerate(forks) for token, branch in fork.items()]
+    rows, tokens, log_weights = (torch.tensor(part, device=logits.device) for part in zip(*changes, strict=True))
+    return logits.index_put((rows, tokens), log_weights, accumulate=True)
 
 
 def decode(

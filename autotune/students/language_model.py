@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,12 @@ import torch
 import transformers
 
 from autotune.errors import InputError
+from autotune.students.avoiding import Fork, fork_of
 from autotune.students.codec import Codec
 from autotune.students.decoding import Decoded
 from autotune.students.hardware import is_out_of_memory, pick_device, pick_dtype, total_memory
 from autotune.students.memory import weight_bytes
-from autotune.students.network import Network
+from autotune.students.network import Network, Pair
 from autotune.students.tokens import batches_by_tokens
 from autotune.types import Evidence, Floats, Input, Rollouts, Seeds
 
@@ -58,21 +61,31 @@ class LanguageModel:
     def greedy(self, inputs: Sequence[Input]) -> Rollouts:
         return self._roll_out(inputs, None)
 
-    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
-        return self._roll_out(inputs, seeds)
+    def sample(self, inputs: Sequence[Input], seeds: Seeds, avoid: Sequence[Sequence[str]] = ()) -> Rollouts:
+        return self._roll_out(inputs, seeds, avoid)
+
+    def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
+        return np.array([sum(tokens) for tokens in self._token_log_probs(self._pairs(inputs, traces))])
+
+    def _pairs(self, inputs: Sequence[Input], traces: Sequence[str]) -> list[Pair]:
+        return list(zip(self.codec.prompts(inputs), self.codec.targets(traces), strict=True))
 
     @torch.inference_mode()
-    def log_probs(self, inputs: Sequence[Input], traces: Sequence[str]) -> Floats:
-        network = self.get_network()
-        pairs = list(zip(self.codec.prompts(inputs), self.codec.targets(traces), strict=True))
+    def _token_log_probs(self, pairs: Sequence[Pair]) -> list[list[float]]:
+        network, scores = self.get_network(), []
         lengths = [len(prompt) + len(target) for prompt, target in pairs]
-        scores = []
         for batch in batches_by_tokens(lengths, network.micro_batch_tokens):
             with network.scoring(pairs[batch]):
-                scores += network.log_probs(pairs[batch]).tolist()
-        return np.array(scores)
+                scores += [tokens.tolist() for tokens in network.token_log_probs(pairs[batch])]
+        return scores
 
-    def _roll_out(self, inputs: Sequence[Input], seeds: Seeds | None) -> Rollouts:
+    def _forks(self, inputs: Sequence[Input], avoid: Sequence[Sequence[str]]) -> list[Fork]:
+        repeated = [prompt for prompt, texts in zip(inputs, avoid, strict=True) for _ in texts]
+        pairs = self._pairs(repeated, list(chain.from_iterable(avoid)))
+        scored = zip((target for _, target in pairs), self._token_log_probs(pairs), strict=True)
+        return [fork_of(list(islice(scored, len(texts)))) for texts in avoid]
+
+    def _roll_out(self, inputs: Sequence[Input], seeds: Seeds | None, avoid: Sequence[Sequence[str]] = ()) -> Rollouts:
         copies = 1 if seeds is None else seeds.shape[1]
         prompts = [tokens for tokens in self.codec.prompts(inputs) for _ in range(copies)]
         room = self.context_length - np.array([len(prompt) for prompt in prompts])
@@ -80,6 +93,8 @@ class LanguageModel:
         flat_seeds = None if seeds is None or self.temperature == 0 else seeds.ravel()
 
         generate = self.remote_generate or self.get_network().generate
+        if any(avoid) and not self.remote_generate:
+            generate = partial(generate, forks=[fork for fork in self._forks(inputs, avoid) for _ in range(copies)])
         decoded = generate(prompts, limits, self.codec.stops, flat_seeds, self.temperature)
         is_certain = seeds is not None and self.temperature == 0  # each sample is the greedy reply
         return Rollouts(

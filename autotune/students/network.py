@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from autotune.students.avoiding import Fork
 from autotune.students.decoding import BatchLimits, Decoded, Replies, decode
 from autotune.students.fast.attention import flat_logits, tree_attention
 from autotune.students.fast.decoder import FastDecoder
@@ -69,13 +70,19 @@ class Network:
 
     @torch.inference_mode()
     def generate(
-        self, prompts: Sequence[Tokens], limits: Ints, stops: Tokens, seeds: Seeds | None, temperature: float = 1.0
+        self,
+        prompts: Sequence[Tokens],
+        limits: Ints,
+        stops: Tokens,
+        seeds: Seeds | None,
+        temperature: float = 1.0,
+        forks: Sequence[Fork] = (),
     ) -> list[Decoded]:
         """One continuation for each prompt, of at most `limits[i]` tokens. Without seeds it is greedy.
 
         A reply that outgrows the fast path, or its rotary frequencies, is read again and goes on among its like.
         """
-        replies, device = Replies(prompts, limits, stops, seeds, temperature), self.module.device
+        replies, device = Replies(prompts, limits, stops, seeds, temperature, forks), self.module.device
         with attention_kernels(device), self.onednn.for_decoding():
             for max_length in sorted({self.traits.max_fast_length, self.traits.rope_switch, math.inf}):
                 if max_length <= self.traits.max_fast_length:

@@ -34,7 +34,7 @@ class PythonModel:
         return _rollouts(self.get_instance().generate(list(inputs)), len(inputs))
 
     @_no_exit()
-    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
+    def sample(self, inputs: Sequence[Input], seeds: Seeds, avoid: Sequence[Sequence[str]] = ()) -> Rollouts:
         repeated = [prompt for prompt in inputs for _ in range(seeds.shape[1])]
         if self.evidence is None:  # it is deterministic: each text has probability 1
             return self.greedy(repeated)._replace(log_probs=np.zeros(seeds.size))

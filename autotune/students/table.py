@@ -48,7 +48,7 @@ class Table:
             texts += self.problem.states.write(visited, answered=True)
         return Rollouts(texts, cut_off=np.zeros(len(texts), bool))
 
-    def sample(self, inputs: Sequence[Input], seeds: Seeds) -> Rollouts:
+    def sample(self, inputs: Sequence[Input], seeds: Seeds, avoid: Sequence[Sequence[str]] = ()) -> Rollouts:
         symbols = self.problem.read(inputs).T.repeat(seeds.shape[1], axis=1)  # [steps, rollouts]
         flat_seeds = seeds.ravel()
         visited = np.empty(symbols.shape, np.int64)

@@ -1,0 +1,127 @@
+"""Prompts with no gold answer: they join the pool, and nothing that is certified rests on them."""
+
+import json
+import random
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+import pytest
+import toy
+from helpers import outcomes, run, substance
+
+import autotune
+from autotune.commands.export import export_traces
+from autotune.commands.report import render
+from autotune.errors import InputError
+from autotune.flows.schedule import firing
+from autotune.storage.run import Run
+
+
+def logs_of(rows):
+    return [{"question": row["question"]} for row in rows]
+
+
+@pytest.fixture
+def config():
+    """The labelled pool is too small to have the rarer kinds."""
+    toy.write("gold.jsonl", toy.rows(1100))
+    toy.write("logs.jsonl", logs_of(toy.rows(4000, start=10_000)))
+    prompts = {"path": str(Path("gold.jsonl").resolve()), "unlabelled": str(Path("logs.jsonl").resolve())}
+    return toy.config(
+        "",
+        prompts=prompts,
+        epsilon=0.02,
+        split={"validation": 500, "certificate": 500},
+        teacher={"kind": "python", "function": "toy:teacher"},
+        student={"kind": "python", "class": "toy:Guesser"},
+        budget={"traces": 150},
+    )
+
+
+def side(result, name):
+    return set(Run.open(result.path).editions[-1].table(name)["prompt"])
+
+
+def test_logs_are_bought_where_the_student_is_unsure_and_at_random_by_uniform(config):
+    ours, uniform = run(config), run(config, "name=uniform", "method=uniform")
+    assert ours.n_unverified and uniform.n_unverified and uniform.n_student == 0
+    assert ours.certified and ours.error < uniform.error / 2 and ours.n_cot <= uniform.n_cot
+    for result in (ours, uniform):
+        assert autotune.audit(result.path, replay=200, run_code=True).failures == []
+
+
+def test_the_held_out_sides_are_those_of_the_labelled_file_alone(config):
+    alone = run(config | {"name": "alone", "prompts": {"path": config["prompts"]["path"]}}, "budget.traces=0")
+    held_out = side(alone, "validation") | side(alone, "certificate")
+    respelled = [{"question": f"  {prompt.upper().rstrip('?')}"} for prompt in held_out]
+    toy.write("logs.jsonl", [*respelled, *logs_of(toy.rows(1100)), *logs_of(toy.rows(300, start=10_000)) * 2])
+    result = run(config)
+    assert result.n_unlabelled == 300 and result.prompts_digest == alone.prompts_digest
+    assert all(side(result, name) == side(alone, name) for name in ("validation", "certificate"))
+    assert not {toy.item_of(prompt) for prompt, _ in toy.calls} & set(map(toy.item_of, held_out))
+
+
+def test_unverified_traces_are_shown_as_such_beside_the_teachers_error(config, tmp_path):
+    def teacher(prompt, sample):
+        return "Answer: 1000" if random.Random(prompt).random() < 0.2 else toy.teacher(prompt, sample)
+
+    result = run(config | {"teacher": teacher}, "method=uniform", "budget.traces=800", "epsilon=0.01")
+    assert result.n_teacher_checked >= 80 and result.teacher_error == pytest.approx(0.2, abs=0.1)
+    assert outcomes(result)["unverified"] == result.n_unverified > 0
+    opened = Run.open(result.path)
+    assert "unverified" in repr(result) and "the teacher's error" in repr(result) and "unverified" in render(opened)
+    export_traces(opened, tmp_path / "traces.jsonl")
+    exported = pl.read_ndjson(tmp_path / "traces.jsonl")
+    assert (~exported["verified"]).sum() == result.n_unverified
+    assert exported.filter(answer="1000")["verified"].unique().to_list() == [False]
+
+
+def test_a_column_of_earlier_replies_is_no_gold_and_any_format_gives_the_same_run(config):
+    expected = substance(run(config).path)
+    pl.read_ndjson("logs.jsonl").with_columns(answer=pl.lit("5")).write_csv("logs.csv", include_bom=True)
+    assert substance(run(config, "name=csv", f"prompts.unlabelled={Path('logs.csv').resolve()}").path) == expected
+
+
+def test_a_learned_prompt_that_gains_gold_is_never_held_out(config):
+    toy.write("logs.jsonl", logs_of(toy.rows(100, start=10_000)))
+    first = run(config, "method=uniform", "budget.traces=1000")
+    assert first.n_unverified == 100
+    toy.write("gold.jsonl", [*toy.rows(1100), *toy.rows(12, start=10_000)])
+    result = run(config, "method=uniform", "budget.traces=1000", "epsilon=0.1")
+    assert not (side(result, "validation") | side(result, "certificate")) & set(toy.Memory.trained_on)
+    assert result.n_cot == first.n_cot and autotune.audit(result.path).failures == []
+
+
+def test_a_schedule_picks_up_new_logs(config, home, monkeypatch):
+    monkeypatch.setattr(autotune, "run", partial(autotune.run, track=False), raising=False)
+    path = str(toy.write_toml("toy.toml", config))
+    toy.write("logs.jsonl", logs_of(toy.rows(10, start=10_000)))
+    firing.fn(path, str(home))
+    before = autotune.status("toy")
+    with Path("logs.jsonl").open("a") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in logs_of(toy.rows(4000, start=20_000)))
+    firing.fn(path, str(home))
+    after = autotune.status("toy")
+    assert (before.n_unlabelled, after.n_unlabelled) == (10, 4010) and after.error < before.error
+    assert autotune.audit("toy").failures == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"method": "autotune"}, "ranks prompts by gold"),
+        ({"teacher": {"kind": "recorded"}}, "writes its own answers"),
+        ({"teacher": None, "reference": {"kind": "self"}, "budget": {}}, "writes its own answers"),
+    ],
+)
+def test_what_cannot_use_logs_is_refused_before_spending(config, change, message):
+    with pytest.raises(InputError, match=message):
+        run(config | change)
+    assert not toy.calls
+
+
+def test_an_empty_gold_answer_points_to_the_unlabelled_file(config):
+    toy.write("gold.jsonl", [*toy.rows(1100), {"question": "Of kind 3?", "answer": ""}])
+    with pytest.raises(InputError, match=r"row 1101.*prompts\.unlabelled"):
+        run(config)
