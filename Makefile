@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The folder that holds babi/ and gsm8k/, which examples/make_data.py builds.
+# The folder of data sets that examples/make_data.py builds.
 DATA ?= examples/data
 
-.PHONY: demo test lint docs constraints benchmark benchmark-speed benchmark-savings benchmark-operations
+.PHONY: demo test lint docs constraints benchmark benchmark-speed benchmark-savings benchmark-confidence benchmark-operations
 
 demo: .venv/installed
 	$(BIN)/autotune demo
@@ -25,7 +25,8 @@ constraints: .venv/installed-dev
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.table1
-	$(BIN)/python -m benchmarks.boosted
+	$(BIN)/python -m benchmarks.boosted --data $(DATA)
+	$(BIN)/python -m benchmarks.rollouts --data $(DATA)
 	$(BIN)/python -m benchmarks.promise
 	$(BIN)/python -m benchmarks.certificate
 
@@ -37,6 +38,10 @@ benchmark-savings: .venv/installed
 	$(BIN)/python -m benchmarks.savings --data $(DATA)
 	$(BIN)/python -m benchmarks.ablation
 	$(BIN)/python -m benchmarks.forecast
+
+benchmark-confidence: .venv/installed
+	$(BIN)/python -m benchmarks.share --data $(DATA)
+	$(BIN)/python -m benchmarks.unlabelled --data $(DATA)
 
 benchmark-operations: .venv/installed-dev
 	$(BIN)/python -m benchmarks.operations --data $(DATA)

@@ -36,7 +36,7 @@ def options(parts: Iterable[str] = (), **numbers: tuple[int, str]) -> argparse.N
         "--data",
         type=lambda path: Path(path).resolve(),
         default=ROOT / "examples" / "data",
-        help="holds babi/ and gsm8k/",
+        help="as examples/make_data.py builds it",
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, where time is not measured")

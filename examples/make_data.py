@@ -4,9 +4,10 @@
     python examples/make_data.py babi      # babi/{train,test}.parquet
     python examples/make_data.py gsm8k     # gsm8k/{train,test,graded}.jsonl
     python examples/make_data.py snips     # snips/{train,test}.jsonl
+    python examples/make_data.py clinc     # clinc/{train,test}.csv
 
 bAbI 1.2 is by Weston et al. (Facebook; CC BY 3.0). GSM8K is by Cobbe et al. (OpenAI; MIT).
-SNIPS 2017 is by Coucke et al. (CC0).
+SNIPS 2017 is by Coucke et al. (CC0). CLINC150 is by Larson et al. (CC BY 3.0).
 """
 
 import argparse
@@ -28,6 +29,8 @@ GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
 GSM8K_URL = f"https://raw.githubusercontent.com/openai/grade-school-math/{GSM8K_COMMIT}/grade_school_math/data"
 SNIPS_COMMIT = "b86ac7f1577868c42158d0dec77db50956046696"
 SNIPS_URL = f"https://raw.githubusercontent.com/sonos/nlu-benchmark/{SNIPS_COMMIT}/2017-06-custom-intent-engines"
+CLINC_COMMIT = "828f8093932c8fe6ca7936c3d2e52903b1c523de"
+CLINC_URL = f"https://raw.githubusercontent.com/clinc/oos-eval/{CLINC_COMMIT}/data/data_full.json"
 
 BABI_FILE = re.compile(r"/en-10k/qa(?P<task>\d+)_.*_(?:train|test)\.txt$")
 BABI_TASKS_LEFT_OUT = {3, 16, 17, 18, 19}
@@ -159,7 +162,21 @@ def make_snips(source: str, folder: Path) -> None:
     (folder / "test.jsonl").write_text("".join(lines[:SNIPS_TEST_ROWS]))
 
 
-MAKERS = {"babi": make_babi, "gsm8k": make_gsm8k, "snips": make_snips}
+def make_clinc(source: str, folder: Path) -> None:
+    """The requests that are in scope. The authors' validation rows join the training rows."""
+    parts = json.loads(read_source(source))
+    tested = {text for text, _ in parts["test"]}
+    distinct: dict[str, list[str]] = {}
+    for row in parts["train"] + parts["val"]:
+        if row[0] not in tested:
+            distinct.setdefault(row[0], row)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in (("train", list(distinct.values())), ("test", parts["test"])):
+        random.Random(0).shuffle(rows)
+        pl.DataFrame(rows, schema=["text", "intent"], orient="row").write_csv(folder / f"{name}.csv")
+
+
+MAKERS = {"babi": make_babi, "gsm8k": make_gsm8k, "snips": make_snips, "clinc": make_clinc}
 
 
 def main() -> None:
@@ -169,6 +186,7 @@ def main() -> None:
     parser.add_argument("--babi-source", default=BABI_URL, help="URL or path of the tasks_1-20_v1-2 tar archive")
     parser.add_argument("--gsm8k-source", default=GSM8K_URL, help="URL or path of the folder grade_school_math/data")
     parser.add_argument("--snips-source", default=SNIPS_URL, help="URL or path of 2017-06-custom-intent-engines")
+    parser.add_argument("--clinc-source", default=CLINC_URL, help="URL or path of data_full.json")
     arguments = parser.parse_args()
     for name in [arguments.only] if arguments.only else MAKERS:
         MAKERS[name](getattr(arguments, f"{name}_source"), arguments.out / name)

@@ -129,6 +129,16 @@ def test_snips_requests_become_calls_that_the_example_reads(make_data, tmp_path)
     assert found.n_prompts == 50 and json.loads(found.preview.trace)["arguments"] == {"artist": "x"}
 
 
+def test_clinc_has_each_request_once_and_none_of_the_test_rows(make_data, tmp_path):
+    parts = {"train": [["a", "x"], ["b", "y"]], "val": [["a", "z"], ["c", "x"]], "test": [["b", "y"]]}
+    (tmp_path / "full.json").write_text(json.dumps(parts | {"oos_train": [["d", "oos"]]}))
+    make_data("clinc", "--clinc-source", "full.json")
+    assert sorted(rows_of(tmp_path / "data/clinc/train.csv").select("prompt", "answer").rows()) == [
+        ("a", "x"),
+        ("c", "x"),
+    ]
+
+
 @pytest.mark.skipif(
     subprocess.run("bwrap --unshare-all --ro-bind / / true", shell=True).returncode, reason="needs bubblewrap"
 )
