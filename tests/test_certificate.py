@@ -159,7 +159,7 @@ def test_a_looser_epsilon_continues_the_same_run(method):
     answers = autotune.load("run").predict(prompts)
     loose = run(config, f"epsilon={tight.error_bound + 0.001}", "budget.traces=999")
     assert not tight.certified and (loose.certified, loose.n_cot) == (True, tight.n_cot)
-    assert autotune.load("run").predict(prompts) == answers
+    assert autotune.load("run").predict(prompts) == [row | {"confident": True} for row in answers]
     assert autotune.audit("run").failures == []
 
 

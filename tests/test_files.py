@@ -29,7 +29,7 @@ ROWS = [{"question": q, "reasoning": "Because.", "answer": a} for q, a in TRICKY
 
 
 def read(path, *overrides):
-    found = read_edition(Components(load_config(toy.config(path), overrides), {}, None), None)
+    found = read_edition(Components(load_config(toy.config(path), overrides), {}, None), Run(Path("unwritten")))
     return SimpleNamespace(edition=found.edition, tables={side: pl.concat(rows) for side, rows in found.sets.items()})
 
 

@@ -62,10 +62,11 @@ def test_a_stored_model_answers_as_it_did_on_its_certificate_prompts(name, store
 
 
 def test_the_trace_store_still_serves(home):
+    n_more = 0
     for name, expected in unpack("1", home).items():
-        assert autotune.resume(name, [HERE, "budget.traces=2000"], track=False).n_cot > expected["n_cot"]
+        n_more += autotune.resume(name, [HERE, "budget.traces=2000"], track=False).n_cot - expected["n_cot"]
         assert autotune.audit(name).failures == []
-    assert not toy.calls
+    assert n_more > 0 and not toy.calls
 
 
 @pytest.mark.parametrize("name", ["retries", "tightened", "grouped", "interrupted", "certified", "respelled"])

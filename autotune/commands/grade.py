@@ -59,8 +59,9 @@ def graded(
 
 
 def refuse_own_answers(sheet: Sheet, pairs: Sequence[tuple[str | None, str | None]]) -> None:
-    """`predict` on a list gives these three columns alone. `pairs` has a model's answer and the file's for each row."""
-    if sheet.cells.columns == ["prompt", "answer", "response"] and sum(a == b for a, b in pairs) >= 0.95 * len(pairs):
+    """`predict` on a list gives no column of gold. `pairs` has a model's answer and the file's for each row."""
+    columns = [name for name in sheet.cells.columns if name != "confident"]
+    if columns == ["prompt", "answer", "response"] and sum(a == b for a, b in pairs) >= 0.95 * len(pairs):
         raise InputError(
             f"{sheet.path} looks like the output of `predict`, whose `answer` is the model's own and not gold. "
             f"{NEEDS_GOLD} If these are gold, name their column `gold`."
