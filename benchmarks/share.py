@@ -24,7 +24,7 @@ def clinc(data: Path, name: str) -> Settings:
     return {
         "name": name,
         "prompts": {"path": str(data / "clinc" / "train.csv"), "prompt": "text", "answer": "intent"},
-        "teacher": {"kind": "recorded", "trace": "answer"},
+        "teacher": {"kind": "answers"},
         "student": {"kind": "huggingface", "model": SMOL, "max_new_tokens": 16},
     }
 

@@ -185,9 +185,11 @@ class Counterexample(Uniform):
     learns_from_screening = True
 
     def quota(self, history: History, n_asked: int) -> int:
-        if self.config.source.is_the_student:  # prompts come unscreened, and many get no trace
-            return max(history.configured.first_quota, math.ceil(n_asked * Uniform.growth))
-        return super().quota(history, n_asked)
+        if not self.config.source.is_the_student:
+            return super().quota(history, n_asked)
+        quota = max(history.configured.first_quota // 2, 1, math.ceil(n_asked * Uniform.growth))  # none is screened
+        allowance = history.allowance()
+        return quota if allowance is None else min(quota, math.ceil(allowance / 2))  # leave room for second tries
 
     def judges(self, history: History) -> tuple[int, ...]:
         """Where the student writes its own traces, a prompt's first rollout is its screening, and is learned from."""
@@ -198,6 +200,8 @@ class Counterexample(Uniform):
         source, last = self.config.source, history.rounds[-1]
         if (last.queried.n_asked and not last.queried.n_kept) or not source.stops_at_first_keeper:
             return None
+        if source.is_the_student and last.trained.model == UNTRAINED:
+            return 1  # its greedy reply: samples are of little use until it has learned the form of an answer
         if source.is_the_student:
             return allocation.tries_for_student(1 - last.measured.error)
         return None if source.log_floor is None else allocation.tries_for_reference(math.exp(-source.log_floor))
