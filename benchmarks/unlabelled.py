@@ -115,8 +115,8 @@ def main() -> None:
     os.environ["OPENAI_API_KEY"] = "none"
     header = ["teacher's error", "method", "traces", "test error", "teacher's, as measured", "screening rollouts"]
     for name in arguments.only:
-        lines = [line for error in TEACHER_ERRORS for line in measure(arguments.data, name, error, arguments.jobs)]
-        show(f"CLINC150 with the {name} student", header, lines)
+        for error in TEACHER_ERRORS:
+            show(f"CLINC150 with the {name} student", header, measure(arguments.data, name, error, arguments.jobs))
 
 
 if __name__ == "__main__":
