@@ -19,8 +19,8 @@ docs: .venv/installed
 	$(BIN)/python docs/write_config.py > docs/config.md
 
 constraints: .venv/installed-dev
-	$(BIN)/pip install -q --upgrade --upgrade-strategy eager -e '.[dev]' "torch==$$(sed -n 's/^torch==//p' constraints.txt)"
-	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	$(BIN)/pip install -q --upgrade --upgrade-strategy eager -e '.[dev]'
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed -E 's/\+cpu$$//; /^(nvidia-|cuda-|triton=)/d'; } > constraints.new
 	mv constraints.new constraints.txt
 
 benchmark: .venv/installed
@@ -48,13 +48,12 @@ benchmark-operations: .venv/installed-dev
 	$(BIN)/python -m benchmarks.firings --data $(DATA)
 	$(BIN)/python -m benchmarks.soak
 
-# PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take a CPU build: one that pip's
-# own settings offer, or else PyTorch's.
+# PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take PyTorch's CPU build if it can be reached.
 .venv/torch:
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		$(BIN)/pip install -q torch==2.13.0+cpu 2>/dev/null || \
-		$(BIN)/pip install -q torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu; \
+		$(BIN)/pip install -q --retries 1 --timeout 15 --no-deps -c constraints.txt torch \
+			--index-url https://download.pytorch.org/whl/cpu || echo "Taking torch from PyPI instead."; \
 	fi
 	touch $@
 
