@@ -21,6 +21,10 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+# A huge timeout is a common way to say "none", and the Hub's client overflows on one of more than 24 days.
+for _name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+    if os.environ.get(_name, "").isdecimal():
+        os.environ[_name] = str(min(int(os.environ[_name]), 24 * 3600))
 
 if TYPE_CHECKING:  # for editors
     from autotune.auditing.audit import audit
