@@ -51,7 +51,7 @@ class Predictor:
             # A vote's draws follow the prompt alone. A sample's follow its place too, so that repeats differ.
             ids = [draws.hash64(str(text).encode()) ^ (i if sample else 0) for i, text in enumerate(shard, start)]
             batch = PromptBatch(
-                list(map(Prompt, ids, ids, shard)),
+                list(map(Prompt, ids, ids, shard, strict=True)),
                 components.models,
                 components.verifier,
                 self.config.seed if seed is None else seed,

@@ -5,13 +5,11 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from autotune.results.wording import printable
-
-T = TypeVar("T")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override the config.")]
@@ -29,5 +27,5 @@ def working() -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr)
 
 
-def emit(value: T, as_json: bool, describe: Callable[[T], str]) -> None:
+def emit[T](value: T, as_json: bool, describe: Callable[[T], str]) -> None:
     print(json.dumps(value, default=asdict) if as_json else printable(describe(value)), flush=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from autotune.results.result import Result
 
 
-def listing(runs: Sequence["Result | Damaged"]) -> str:
+def listing(runs: Sequence[Result | Damaged]) -> str:
     from autotune.results.home import Damaged
 
     if not runs:
@@ -36,7 +36,7 @@ def listing(runs: Sequence["Result | Damaged"]) -> str:
     return "\n".join([table(("run", "method", "state", "bound", "traces", "spent", "last step"), rows), *troubles])
 
 
-def _state(run: "Result") -> str:
+def _state(run: Result) -> str:
     if run.is_running:
         return "at work"
     if failed_firing(run):
@@ -54,10 +54,10 @@ def schedules(found: Sequence[dict[str, Any]]) -> str:
     return table(("name", "when", "served", "last firing", "config"), rows)
 
 
-def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
+def comparison(results: Sequence[Result], equal_traces: bool = False) -> str:
     from autotune.commands.compare import MedianAndRange, by_method
 
-    def cell(runs: list["Result"], field: str, show: Callable[[float], str]) -> str:
+    def cell(runs: list[Result], field: str, show: Callable[[float], str]) -> str:
         values = MedianAndRange.of([getattr(run, field) for run in runs])
         return show(values.median) + (f" ({show(values.least)} to {show(values.most)})" if len(runs) > 1 else "")
 
@@ -87,7 +87,7 @@ def comparison(results: Sequence["Result"], equal_traces: bool = False) -> str:
     return "\n".join(lines)
 
 
-def one_row(row: "Preview") -> str:
+def one_row(row: Preview) -> str:
     parts = [("The student sees", _chat(row.student))]
     if row.teacher:
         parts.append(("The teacher sees", _chat(row.teacher)))
@@ -112,12 +112,12 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= 1600 else f"{text[:700]} [{len(text) - 1400:,} more characters] {text[-700:]}"
 
 
-def new_config(written: "Written") -> str:
+def new_config(written: Written) -> str:
     advice = "If that is not how the file should be read, remove the config, and see `autotune init --help`."
     return "\n".join([f"Wrote {written.path}:\n\n{written.config}", one_row(written.preview), *written.notes, advice])
 
 
-def estimate(plan: "Estimate") -> str:
+def estimate(plan: Estimate) -> str:
     limit = (
         "the run stops as soon as it is certified" if plan.traces_most else "it is certified, or its budget is spent"
     )
@@ -150,7 +150,7 @@ def estimate(plan: "Estimate") -> str:
     return "\n".join(lines)
 
 
-def grades(kind: str, rows: Sequence["Grade"]) -> str:
+def grades(kind: str, rows: Sequence[Grade]) -> str:
     counts = Counter(row["outcome"] for row in rows)
     shown = table(
         ("row", "outcome", "extracted", "gold"),
@@ -161,7 +161,7 @@ def grades(kind: str, rows: Sequence["Grade"]) -> str:
     )
 
 
-def findings(audit: "Audit") -> str:
+def findings(audit: Audit) -> str:
     lines = [f"The audit of {audit.path} {'passed' if audit.passed else 'FAILED'}."]
     lines += [f"  broken       {failure['file']}: {failure['rule']}" for failure in audit.failures]
     return "\n".join(

@@ -65,7 +65,7 @@ class Job:
         self._until: Callable[[], bool] | None = None  # while it gets ahead
         self._failure: Exception | None = None  # that it met then
 
-    def get_ahead(self, flow_function: Callable[["Job"], object], until: Callable[[], bool]) -> None:
+    def get_ahead(self, flow_function: Callable[[Job], object], until: Callable[[], bool]) -> None:
         """Work while Prefect's server starts. The folder is the only state, so the flow goes on where this stops."""
         self._until = until
         try:

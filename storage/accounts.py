@@ -38,7 +38,7 @@ class Account:
         self.spent = 0.0
         self._end, self._unwritten = 0, list[Entry]()
 
-    def refresh(self) -> "Account":
+    def refresh(self) -> Account:
         with self._guard:
             size = self.path.stat().st_size if self.path.exists() else 0
             if size < self._end:

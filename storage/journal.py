@@ -66,7 +66,7 @@ class Step:
     finished_at: float
     seconds: float
     seal: Seal = field(compare=False)
-    earlier: "Step | None" = field(default=None, compare=False, repr=False)  # the latest of the same kind
+    earlier: Step | None = field(default=None, compare=False, repr=False)  # the latest of the same kind
     _tables: dict[str, Table] = field(default_factory=dict, compare=False, repr=False)
 
     def scan(self, name: str) -> pl.LazyFrame:

@@ -106,7 +106,7 @@ class Claims:
     """
 
     _guard = threading.Lock()
-    _files: dict[Path, tuple[int, dict[str, "Claims"], set["Claims"]]] = {}  # descriptor, holders by key, users
+    _files: dict[Path, tuple[int, dict[str, Claims], set[Claims]]] = {}  # descriptor, holders by key, users
 
     def __init__(self, folder: Path) -> None:
         self._path = (folder / "traces.claims").resolve()
@@ -122,7 +122,7 @@ class Claims:
                 return False
             try:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[:15], 16))
-            except (BlockingIOError, PermissionError):
+            except BlockingIOError, PermissionError:
                 return False
             self._holders[key] = self
             return True

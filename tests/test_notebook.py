@@ -73,3 +73,22 @@ def test_a_student_that_a_notebook_defined_serves_again_once_it_is_defined_again
     subprocess.run([sys.executable, "-c", again], check=True)
     with pytest.raises(autotune.InputError, match="Mine was given to this run as a Python object"):
         autotune.load("autotune").predict(["kind 0"])
+
+
+DEFINED_IN_A_NOTEBOOK = """
+from autotune.config.user_objects import spec_of
+K, J = "a", 3
+def helper(x): return [f"{x!r} {K}" for _ in range(J)], K
+def teach(p: str, sample: int = 2): return [helper(q) + J for q in p if K], K
+class S:
+    size: int = 4
+    def __init__(self): self.n = 0
+    def generate(self, p): self.n += 1; return {K: J for _ in p}
+print(spec_of(teach), spec_of(S()))
+"""
+
+
+def test_objects_keep_the_names_that_stored_runs_have_from_older_pythons(tmp_path):
+    (tmp_path / "notebook.py").write_text(DEFINED_IN_A_NOTEBOOK)
+    names = subprocess.check_output([sys.executable, "notebook.py"], text=True).split()
+    assert names == ["__object__:teach_3f3fa55f4986ba8a", "__object__:S_0a0b3d15baa14738"]

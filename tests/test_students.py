@@ -247,3 +247,9 @@ def test_students_import_without_the_orchestration_libraries():
     code = "import sys, autotune.students.huggingface, autotune.components\n"
     code += "print({'prefect', 'mlflow', 'polars'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_huge_hub_timeout_does_not_overflow(monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", str(10**12))
+    code = "import autotune, huggingface_hub.constants as c; print(c.HF_HUB_ETAG_TIMEOUT)"
+    assert 3600 < int(subprocess.check_output([sys.executable, "-c", code])) < 2**31 / 1000

@@ -79,7 +79,7 @@ def _broken_seals(path: Path) -> Iterator[Failure]:
                 and folder.name.startswith(f"{number:06}-")
                 and 1 <= seal["format"] <= FORMAT
             )
-        except (OSError, ValueError, LookupError, TypeError):
+        except OSError, ValueError, LookupError, TypeError:
             yield {"file": f"{where}/{SEAL}", "rule": "each step must have a seal that can be read"}
             return
         if not is_chained:

@@ -25,7 +25,7 @@ def require(holds: object, file: str, rule: str) -> None:
 def is_same(one: Any, other: Any) -> bool:
     """Floats may differ in their last places on another machine."""
     if isinstance(one, tuple) and isinstance(other, tuple):
-        return len(one) == len(other) and all(map(is_same, one, other))
+        return len(one) == len(other) and all(map(is_same, one, other, strict=True))
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=1e-9)
     return one == other

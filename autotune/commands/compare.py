@@ -73,7 +73,7 @@ class MedianAndRange(NamedTuple):
     most: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "MedianAndRange":
+    def of(cls, values: Sequence[float]) -> MedianAndRange:
         return cls(statistics.median(values), min(values), max(values))
 
 

@@ -60,7 +60,7 @@ def _parquet(rows: Sequence[dict[str, Any]], path: Path) -> None:
             columns.append(
                 pl.DataFrame([{name: _as_text(v) if is_mixed else v} for v in values], infer_schema_length=None)
             )
-        except (pl.exceptions.PolarsError, TypeError, OverflowError):
+        except pl.exceptions.PolarsError, TypeError, OverflowError:
             columns.append(pl.DataFrame({name: list(map(_as_text, values))}))
     write_table(pl.concat(columns, how="horizontal") if columns else pl.DataFrame(), path)
 

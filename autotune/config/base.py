@@ -54,7 +54,7 @@ class Section(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, serialize_by_alias=True
     )
 
-    def identity(self, folder: Path, before: "Section | None", pinned: str | None) -> str | None:
+    def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
         """What the section's names stand for today. `pinned` is what those of `before` stood for in this run."""
         return None
 

@@ -49,7 +49,7 @@ class SourceConfig(Section):
     needs_recorded_trace: ClassVar[bool] = False
 
     @abstractmethod
-    def build(self, components: "Components") -> "TraceWriter": ...
+    def build(self, components: Components) -> TraceWriter: ...
 
     @property
     def label(self) -> str:
@@ -61,7 +61,7 @@ class SourceConfig(Section):
         decisive = self.model_dump(exclude=OPERATING_KEYS | MORE_TRIES_KEYS | LIMIT_KEYS, exclude_defaults=True)
         return f"{self.label} ({draws.key(json.dumps(decisive, sort_keys=True), identity or '') >> 40:06x})"
 
-    def asked(self, prompt: Input, components: "Components") -> Messages | None:
+    def asked(self, prompt: Input, components: Components) -> Messages | None:
         """What it is sent for this prompt; None if its traces are there already."""
         return None
 

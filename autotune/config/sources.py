@@ -43,7 +43,7 @@ class Chat(SourceConfig):
     max_tokens: Count = 4096
     """The longest reply."""
 
-    def asked(self, prompt: Input, components: "Components") -> Messages:
+    def asked(self, prompt: Input, components: Components) -> Messages:
         return as_messages(prompt, self.template or components.default_template, self.system)
 
 
@@ -99,7 +99,7 @@ class OpenAI(Paid, Chat):
             raise ValueError(f"extra must not set {', '.join(sorted(owned))}: the cost of a request depends on it")
         return self
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.paid.server import Server
 
         return Server(self, components.config.budget, components.default_template)
@@ -136,7 +136,7 @@ class HuggingFace(Chat, NamesModel):
     device: Device = "auto"
     """`auto` is CUDA, or else a Mac's GPU, or else the CPU."""
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.huggingface import LocalModel
 
         return LocalModel(self, components.identities[self.role], components.default_template)
@@ -159,7 +159,7 @@ class Function(Paid):
     concurrency: Count = 1
     """The most calls at once, each on a thread."""
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.paid.function import UserFunction
 
         return UserFunction(self, components.config.budget, components.config.folder, components.identities[self.role])
@@ -167,7 +167,7 @@ class Function(Paid):
     def identity(self, folder: Path, before: Section | None, pinned: str | None) -> str | None:
         return code_identity(self.function, folder)
 
-    def asked(self, prompt: Input, components: "Components") -> Messages:
+    def asked(self, prompt: Input, components: Components) -> Messages:
         return as_messages(prompt)
 
     @property
@@ -178,7 +178,7 @@ class Function(Paid):
 class GoldAnswers(SourceConfig):
     kind: Literal["answers"]
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import GoldAnswerWriter
 
         return GoldAnswerWriter(components.verifier)
@@ -203,7 +203,7 @@ class RecordedTeacher(SourceConfig):
     trace: str | None = None
     """The column of traces. The usual names are found unaided."""
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import Recorded
 
         return Recorded(components.verifier)
@@ -215,7 +215,7 @@ class BuiltinTeacher(SourceConfig):
     kind: Literal["builtin"] = "builtin"
     slips: bool
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import ProblemTeacher
 
         return ProblemTeacher(components.problem, components.config.seed)
@@ -243,7 +243,7 @@ class SelfReference(Reference):
 
     kind: Literal["self"]
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import OwnRollouts
 
         starts_greedy = components.curriculum.learns_from_screening
@@ -259,7 +259,7 @@ class BuiltinReference(Reference):
     uncovered: Share = 0.0
     """The share of prompts on which the right trace has no probability at all."""
 
-    def build(self, components: "Components") -> "TraceWriter":
+    def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import ProblemReference
 
         return ProblemReference(components.problem, components.config.seed, self.coverage, self.uncovered)

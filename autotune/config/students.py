@@ -28,7 +28,7 @@ class StudentConfig(Section):
         return default if self.retries is None else self.retries
 
     @abstractmethod
-    def build(self, components: "Components") -> "Student": ...
+    def build(self, components: Components) -> Student: ...
 
     @property
     def runs_outside_code(self) -> bool:
@@ -41,7 +41,7 @@ class TableConfig(StudentConfig):
 
     kind: Literal["table"]
 
-    def build(self, components: "Components") -> "Student":
+    def build(self, components: Components) -> Student:
         from autotune.problems import Automaton
         from autotune.students.table import TableStudent
 
@@ -69,7 +69,7 @@ class NeuralConfig(StudentConfig):
 class TransformerConfig(NeuralConfig):
     kind: Literal["transformer"]
 
-    def build(self, components: "Components") -> "Student":
+    def build(self, components: Components) -> Student:
         with without_collecting():
             from autotune.students.transformer import TransformerStudent
 
@@ -89,7 +89,7 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
 
-    def build(self, components: "Components") -> "Student":
+    def build(self, components: Components) -> Student:
         with without_collecting():
             from autotune.students.huggingface import HuggingFaceStudent
 
@@ -109,7 +109,7 @@ class PythonConfig(StudentConfig):
     class_: Code = Field(alias="class")
     """`module:Name` of your class; see docs/extending.md."""
 
-    def build(self, components: "Components") -> "Student":
+    def build(self, components: Components) -> Student:
         from autotune.students.python import PythonStudent
 
         student = PythonStudent(self.class_, components.config.folder)

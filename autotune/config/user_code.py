@@ -63,7 +63,7 @@ def fingerprint(spec: str, folder: Path) -> str:
         module_name, name = plain.__module__, plain.__name__
     try:
         statements = ast.parse(inspect.getsource(sys.modules[module_name])).body
-    except (OSError, TypeError):  # compiled, or typed into a notebook
+    except OSError, TypeError:  # compiled, or typed into a notebook
         statements = ast.parse(textwrap.dedent(inspect.getsource(plain))).body if inspect.isfunction(plain) else []
     wanted, used = {name}, list[ast.stmt]()
     while (found := [statement for statement in statements if _defined_by(statement) & wanted]) != used:

@@ -17,6 +17,7 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from autotune.config.name_order import names_in_order
 from autotune.errors import InputError
 
 OBJECTS = "__object__"
@@ -104,6 +105,7 @@ def _parts(thing: Any, modules: set[str | None]) -> list[Any]:
         return [_source(thing), *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values(), *_named_by(thing)]
     kind = thing if inspect.isclass(thing) else type(thing)
     members = {name: value for base in reversed(kind.__mro__[:-1]) for name, value in vars(base).items()}
+    members.pop("__annotate_func__", None)  # which the compiler writes, from the annotations
     methods = [value.__code__ for name, value in members.items() if inspect.isfunction(value) and name != "__init__"]
     changing = {name for code in methods for name in _names(code, "STORE_ATTR")}
     members |= {} if thing is kind else getattr(thing, "__dict__", {})
@@ -117,7 +119,10 @@ def _parts(thing: Any, modules: set[str | None]) -> list[Any]:
 def _named_by(function: Any) -> list[Any]:
     code, variables = function.__code__, inspect.getclosurevars(function).nonlocals
     changing = {*_names(code, "STORE_GLOBAL"), *_names(code, "STORE_DEREF")}
-    variables = {name: function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")} | dict(variables)
+    used = list(_names(code, "LOAD_GLOBAL"))
+    if (tree := _tree(function)) and isinstance(definition := tree.body[0], ast.FunctionDef | ast.AsyncFunctionDef):
+        used = [name for name in names_in_order(definition) if name in used] + used
+    variables = {name: function.__globals__.get(name) for name in used} | dict(variables)
     return [value for name, value in variables.items() if name not in changing]
 
 
@@ -132,12 +137,16 @@ def _names(code: CodeType, operation: str) -> Iterator[str]:
 
 def _source(function: Any) -> str:
     """Bytecode changes with Python's version, and so serves only where there is no source of the function alone."""
+    return ast.unparse(tree) if (tree := _tree(function)) else _bytecode(function.__code__)
+
+
+def _tree(function: Any) -> ast.Module | None:
+    if function.__name__ == "<lambda>":
+        return None
     try:
-        if function.__name__ != "<lambda>":
-            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
-    except (OSError, SyntaxError):
-        pass
-    return _bytecode(function.__code__)
+        return ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
+    except OSError, SyntaxError:
+        return None
 
 
 def _bytecode(code: CodeType) -> str:

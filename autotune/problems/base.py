@@ -34,7 +34,7 @@ class Problem(ABC):
         wrong = draws.uniform(draws.mix(keys, draws.key(self.seed, "mislabel"))) <= self.mislabelled
         for i in np.flatnonzero(wrong):
             answers[i] = str(int(answers[i]) ^ 1).zfill(len(answers[i]))
-        return list(map(Prompt, ids.tolist(), keys.tolist(), texts, answers))
+        return list(map(Prompt, ids.tolist(), keys.tolist(), texts, answers, strict=True))
 
     def reference(self, prompts: Sequence[Prompt], seeds: Seeds, coverage: float, uncovered: float) -> Rollouts:
         """The right trace with probability 1/coverage, else a guess, which now and then ends on the right answer."""

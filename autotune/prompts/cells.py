@@ -65,7 +65,7 @@ class Page:
         if rows:
             raise BadRowsError(self.file, self.places[ROW].gather(rows).to_list(), fault)
 
-    def without(self, numbers: list[int]) -> "Page":
+    def without(self, numbers: list[int]) -> Page:
         is_kept = ~self.places[ROW].is_in(numbers)
         kept = {name: column().filter(is_kept) for name, column in self.columns.items()}
         return Page(self.file, self.places.filter(is_kept), {name: rows.clone for name, rows in kept.items()})

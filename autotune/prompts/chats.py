@@ -24,7 +24,7 @@ def read_chat(value: Any) -> tuple[Messages, str | None]:
         reply = _reply_text(turns.pop()) if turns[-1]["role"] == "assistant" else None
         if turns[-1]["role"] in ("user", "tool") and turns[-1]["content"].strip():
             return _with_call_ids(turns), reply
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except ValueError, LookupError, TypeError, AttributeError, RecursionError:
         pass
     raise ValueError('a chat must be a list of {"role": ..., "content": ...}, in text, with a user\'s turn last.')
 
@@ -34,7 +34,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     listed = parsed(value) or []
     try:
         return [_tool(parsed(tool)) for tool in ([listed] if isinstance(listed, dict) else listed)]
-    except (LookupError, TypeError, AttributeError):
+    except LookupError, TypeError, AttributeError:
         raise ValueError('tools must be a list of {"name": ..., "description": ..., "parameters": ...}.') from None
 
 

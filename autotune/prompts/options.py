@@ -47,7 +47,7 @@ def options_of(page: Page, columns: Sequence[str]) -> list[list[Option] | str]:
     for i, value in enumerate(page.values(columns[0])):
         try:
             found.append(_listed(parsed(value)))
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             fault = f"{columns[0]} must be a list of 2 to 26 options, or of labels with their texts."
             page.refuse([i], f"{fault} Correct it, or build the prompt with prompts.template.")
     return found

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from autotune.storage.run import Run
 
 
-def verdict(result: "Result") -> str:
+def verdict(result: Result) -> str:
     target = percent(result.epsilon)
     if result.is_running:
         return f"At work, toward a certified {target}."
@@ -27,7 +27,7 @@ def verdict(result: "Result") -> str:
     return f"{missed} It answers {share} of prompts with at most {share_bound} error; send the rest to the teacher."
 
 
-def failed_firing(result: "Result") -> str | None:
+def failed_firing(result: Result) -> str | None:
     """What is wrong with the run's schedule."""
     firing = result.last_firing
     if firing and firing.state == "failed":
@@ -37,7 +37,7 @@ def failed_firing(result: "Result") -> str | None:
     return None
 
 
-def outlook(result: "Result") -> list[tuple[str, str]]:
+def outlook(result: Result) -> list[tuple[str, str]]:
     """For a run that is not certified: why, what to do, and what that would take."""
     rows = [("the limit", f"{result.limit}. {result.cause}"), ("next", str(result.next_step))] if result.limit else []
     if result.forecast and result.limit in (None, "budget", "student"):
@@ -45,7 +45,7 @@ def outlook(result: "Result") -> list[tuple[str, str]]:
     return rows
 
 
-def expectation(forecast: "Forecast", unit: str) -> str:
+def expectation(forecast: Forecast, unit: str) -> str:
     if not forecast.is_in_reach:
         return "the target looks out of reach for this student on these prompts"
     if forecast.traces_most is None:
@@ -55,7 +55,7 @@ def expectation(forecast: "Forecast", unit: str) -> str:
     return f"{forecast.traces_least:,} to {forecast.traces_most:,} more {unit}{cost}"
 
 
-def setting(run: "Run") -> list[tuple[str, str]]:
+def setting(run: Run) -> list[tuple[str, str]]:
     """What the run is of."""
     config, student = run.config, run.config.student.model_dump()
     data = (
@@ -69,7 +69,7 @@ def setting(run: "Run") -> list[tuple[str, str]]:
     ]
 
 
-def costs(result: "Result") -> list[tuple[str, str]]:
+def costs(result: Result) -> list[tuple[str, str]]:
     rows = [
         ("before training", f"{percent(result.starting_error)} error", result.starting_error is not None),
         ("teacher traces", f"{result.n_cot:,}", not result.n_reference),
@@ -105,7 +105,7 @@ def costs(result: "Result") -> list[tuple[str, str]]:
     return [(name, text) for name, text, applies in rows if applies]
 
 
-def money(result: "Result") -> str:
+def money(result: Result) -> str:
     text = f"Spent {dollars(result.usd)} on {result.n_paid:,} requests"
     if result.n_unconfirmed:
         set_aside = dollars(result.usd_unconfirmed)
@@ -117,7 +117,7 @@ def money(result: "Result") -> str:
     return text
 
 
-def remarks(result: "Result") -> list[str]:
+def remarks(result: Result) -> list[str]:
     found, firing = [*result.notes], result.last_firing
     if firing and firing.n_set_aside:
         found += [
@@ -130,7 +130,7 @@ def remarks(result: "Result") -> list[str]:
     return found
 
 
-def summary(result: "Result") -> str:
+def summary(result: Result) -> str:
     rows = [*outlook(result), ("method", result.method), *costs(result), ("folder", result.path)]
     first, *others = [(f"  {name}", text) for name, text in rows]
     failure = failed_firing(result)

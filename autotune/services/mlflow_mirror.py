@@ -42,7 +42,7 @@ def last_sync(path: Path) -> dict[str, str]:
     """What the mirror last wrote for this run: `url`, `run_id`, and the `head` that it reached."""
     try:
         return json.loads((path / "mlflow.json").read_text())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
 
 

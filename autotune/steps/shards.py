@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import polars as pl
 
@@ -15,11 +15,9 @@ from autotune.types import Progress
 
 WORTH_KEEPING = 0.25  # seconds; a quicker shard is as cheap to do again
 
-T = TypeVar("T")
-
 
 class Mapper(Protocol):
-    def __call__(self, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+    def __call__[T](self, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
         """`work(workbench, *shard)` for each shard, in order. The caller may stop early."""
 
 

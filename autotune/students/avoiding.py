@@ -17,7 +17,7 @@ class Branch(NamedTuple):
     """Where a token leads, in the prefix tree of the replies to avoid."""
 
     log_weight: float  # to add to its logit: the share of what follows it that is still allowed
-    then: "Fork"
+    then: Fork
 
 
 Fork = dict[int, Branch]  # by next token. A token that is not here leaves the tree.

@@ -56,7 +56,7 @@ def _answer_field(text: str) -> str | None:
         return None
     try:
         fields, end = _JSON.raw_decode(text, found.end() - 1)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     answers = [value for key, value in fields.items() if _ANSWER_KEY.fullmatch(key)]
     if not answers or not isinstance(answers[-1], str | bool) or MARKER.search(text, end):

@@ -103,7 +103,7 @@ def _given_values(text: str) -> Iterator[tuple[int, int]]:
             position = _DECODER.raw_decode(text, start)[1]
         except json.JSONDecodeError as error:
             position = max(position, error.pos)
-        except (ValueError, RecursionError, ArithmeticError):
+        except ValueError, RecursionError, ArithmeticError:
             return
         else:
             is_led = _LEAD.search(before) or before.endswith(("<tool_call>", "<answer>"))
@@ -129,7 +129,7 @@ def canonical(text: str) -> str | None:
     """One spelling for each value; None if this is not JSON."""
     try:
         return _spelled(_as_calls(_DECODER.decode(text)))
-    except (ValueError, RecursionError, ArithmeticError):
+    except ValueError, RecursionError, ArithmeticError:
         return None
 
 

@@ -34,7 +34,7 @@ def same_rows(database: str, gold: str, answer: str, seconds: float) -> bool:
         return True
     try:
         found = _rows(database, answer, seconds, len(expected) + 1)
-    except (sqlite3.Error, ValueError, MemoryError):
+    except sqlite3.Error, ValueError, MemoryError:
         return False
     return found == expected if is_ordered(gold) else Counter(found) == Counter(expected)
 

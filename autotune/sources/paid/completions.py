@@ -44,7 +44,7 @@ def read_completion(payload: Any) -> Completion | None:
         if not (text or refusal or has_written or choice.get("finish_reason") in _FINISHES):
             return None
         finish = "refused" if refusal else _FINISHES.get(choice.get("finish_reason"), "complete")
-    except (LookupError, TypeError, AttributeError):
+    except LookupError, TypeError, AttributeError:
         return None
     return Completion(text, finish, refusal, _log_prob(choice))
 
@@ -101,7 +101,7 @@ def _plain(parts: Any) -> str:
 def _log_prob(choice: dict[str, Any]) -> float | None:
     try:
         return float(sum(token["logprob"] for token in choice["logprobs"]["content"]))
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return None
 
 
@@ -112,7 +112,7 @@ def read_usage(payload: Any) -> Usage | None:
         uncounted = max(0, int(usage.get("total_tokens") or 0) - read - written)  # Gemini's and xAI's reasoning
         reasoned = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
         cached = int((usage.get("prompt_tokens_details") or {}).get("cache_write_tokens") or 0)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+    except LookupError, TypeError, ValueError, AttributeError, OverflowError:
         return None
     return Usage(read, written + uncounted, max(reasoned, uncounted), cached) if read > 0 and written >= 0 else None
 
@@ -124,6 +124,6 @@ def stated_cost(payload: Any) -> float | None:
         usd = float(usage["cost"])
         if usage.get("is_byok"):
             usd += float(usage["cost_details"]["upstream_inference_cost"])
-    except (LookupError, TypeError, ValueError, OverflowError):
+    except LookupError, TypeError, ValueError, OverflowError:
         return None
     return usd if 0 <= usd < math.inf else None

@@ -28,7 +28,7 @@ class _Bags(NamedTuple):
     offsets: Tensor
 
     @classmethod
-    def of(cls, n_key_heads: int, group_size: int, size: int, stride: int) -> "_Bags":
+    def of(cls, n_key_heads: int, group_size: int, size: int, stride: int) -> _Bags:
         """Each key head has `stride` rows of the table, of which its `group_size` query heads use the first `size`."""
         starts = torch.arange(n_key_heads).repeat_interleave(group_size) * stride
         return cls((starts[:, None] + torch.arange(size)).flatten(), torch.arange(len(starts)) * size)

@@ -27,7 +27,7 @@ def is_usable(dtype: torch.dtype) -> bool:
     try:
         layouts = (weight, weight.T.contiguous().T, private_api.prepack_linear_weight(weight, _EXPECTED_ROWS))
         found = [private_api.onednn_linear(inputs, layout, None) for layout in layouts]
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
     return torch.cpu.get_capabilities().get("avx2", False) and all(f.equal(linear(inputs, weight)) for f in found)
 
