@@ -15,7 +15,7 @@ from typing import Any
 from autotune.config import Config
 from autotune.errors import InputError
 from autotune.steps.inputs import workbench_of
-from autotune.steps.shards import Mapper, T
+from autotune.steps.shards import Mapper
 from autotune.steps.workbench import Workbench
 from autotune.storage.run import Run
 
@@ -43,7 +43,7 @@ def dask_mapper(config: Config, run: Run) -> Iterator[Mapper | None]:
             stack.enter_context(client)
             load_students = cache(partial(_load_students, client, run))
 
-            def mapper(work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+            def mapper[T](work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
                 load_students()
                 return _map(client, run, work, shards)
 
@@ -52,7 +52,7 @@ def dask_mapper(config: Config, run: Run) -> Iterator[Mapper | None]:
         yield _OnceWorthIt(run, connect) if config.student.is_quick and not workers.address else connect()
 
 
-def map_in_process(run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+def map_in_process[T](run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
     for shard in shards:
         yield work(workbench_of(run), *shard)
 
@@ -63,7 +63,7 @@ class _OnceWorthIt:
     def __init__(self, run: Run, connect: Callable[[], Mapper]) -> None:
         self.run, self.connect, self.is_worth_it = run, connect, False
 
-    def __call__(self, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+    def __call__[T](self, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
         remaining = iter(shards)
         while not self.is_worth_it:
             if (shard := next(remaining, None)) is None:
@@ -101,7 +101,7 @@ def _load_student(workbench: Workbench) -> None:
     _ = workbench.components.student
 
 
-def _map(client: Any, run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
+def _map[T](client: Any, run: Run, work: Callable[..., T], shards: Iterable[tuple]) -> Generator[T]:
     """A few shards run ahead. If the caller stops early they are dropped, so no result depends on the workers."""
     from distributed import wait
 
@@ -140,6 +140,6 @@ def _opened(path: str, run_id: str) -> Run:
     return Run.open(Path(path))
 
 
-def _work(work: Callable[..., T], path: str, run_id: str, shard: Opaque) -> T:
+def _work[T](work: Callable[..., T], path: str, run_id: str, shard: Opaque) -> T:
     with _ONE_AT_A_TIME:
         return work(workbench_of(_opened(path, run_id).refresh()), *shard.arguments)

@@ -153,7 +153,7 @@ def decode(
                 raise
             if limits.max_rows == 1:
                 raise AutoTuneError(
-                    f"The device ran out of memory on one sequence of {len(replies.sequence(batch.rows[0])):,} tokens. "
+                    f"The device ran out of memory on one sequence of {len(replies.sequence(batch.rows.item(0))):,} tokens. "
                     "Free some of its memory or use a larger device, and resume."
                 ) from error
         limits = replace(limits, max_rows=max(1, len(batch.rows) // 2))
