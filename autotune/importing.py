@@ -1,5 +1,6 @@
 """Importing the large libraries sooner."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -23,3 +24,10 @@ def without_collecting() -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@atexit.register
+def _collect_after_all() -> None:
+    """Triton, which torch's CUDA build imports, prints a page about leaks if its objects outlive the interpreter."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

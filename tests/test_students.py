@@ -253,3 +253,8 @@ def test_a_huge_hub_timeout_does_not_overflow(monkeypatch):
     monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", str(10**12))
     code = "import autotune, huggingface_hub.constants as c; print(c.HF_HUB_ETAG_TIMEOUT)"
     assert 3600 < int(subprocess.check_output([sys.executable, "-c", code])) < 2**31 / 1000
+
+
+def test_a_process_that_loaded_a_student_ends_quietly():
+    code = "from autotune.importing import without_collecting\nwith without_collecting(): import peft"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""

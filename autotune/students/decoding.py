@@ -152,8 +152,9 @@ def decode(
             if not is_out_of_memory(error):
                 raise
             if limits.max_rows == 1:
+                n_tokens = len(replies.sequence(batch.rows.item(0)))
                 raise AutoTuneError(
-                    f"The device ran out of memory on one sequence of {len(replies.sequence(batch.rows.item(0))):,} tokens. "
+                    f"The device ran out of memory on one sequence of {n_tokens:,} tokens. "
                     "Free some of its memory or use a larger device, and resume."
                 ) from error
         limits = replace(limits, max_rows=max(1, len(batch.rows) // 2))
