@@ -130,7 +130,7 @@ class TestReference:
     def test_a_sampling_students_rollouts_are_counted_exactly(self, monkeypatch):
         drawn, sample = [], Table.sample
         monkeypatch.setattr(
-            Table, "sample", lambda self, inputs, seeds: drawn.append(seeds.size) or sample(self, inputs, seeds)
+            Table, "sample", lambda self, inputs, seeds, *_: drawn.append(seeds.size) or sample(self, inputs, seeds)
         )
         result = run(automaton(method="autotune-stochastic", epsilon=0.3, phases=4, reference={"kind": "self"}))
         assert result.n_comp + result.n_eval == sum(drawn) and result.n_reference > 0
