@@ -221,10 +221,13 @@ class Run:
                 trace_set.offer_to_new_student()
             case Edition() as edition:
                 trace_set.start_again()
+                trace_set.unverified -= trace_set.owned.keys() - trace_set.bought.keys()
                 trace_set.owned.clear()
-                for prompt in tables.prompts_of(step.table("owned")) if edition.n_owned else ():
+                owned = step.table("owned") if edition.n_owned else tables.concat("owned", [])
+                for prompt in tables.prompts_of(owned):
                     trace_set.inputs[prompt.key] = prompt.input
                     trace_set.owned[prompt.key] = (*trace_set.owned.get(prompt.key, ()), prompt.trace or "")
+                trace_set.unverified.update(owned.filter(extra=tables.UNVERIFIED)["id"])
             case Configured() as configured:
                 keys = configured.source_keys
                 trace_set.start_again(configured.replaces_source, bool(keys & MORE_TRIES_KEYS), bool(keys & LIMIT_KEYS))

@@ -13,6 +13,7 @@ from autotune.storage import schemas
 from autotune.types import Input, Prompt
 
 SCHEMAS = {name: pl.Schema(schema) for name, schema in schemas.TABLES.items()}
+UNVERIFIED = '{"verified": false}'  # the `extra` of an owned trace that no gold answer has checked
 _RECORD_SCHEMAS = {kind: pl.Schema(schemas.record_schema(kind)) for kind in get_args(Record)}
 
 

@@ -82,7 +82,7 @@ def assert_mirrored(name):
 
 
 def test_embedded_a_killed_run_is_marked_crashed_and_resumes_exactly(home):
-    config = automaton(method="autotune", epsilon=0.1, weak_size=60)
+    config = automaton(method="autotune", epsilon=0.1, phases=9, weak_size=60)
     with started(*AFTER_PREFECT_IS_UP, "run", toy.write_toml("c.toml", config)) as process:
         wait_until(lambda: n_steps(home / "runs/run") > 15)
         kill_and_see_no_orphan(process)

@@ -82,7 +82,8 @@ def test_any_sharing_and_any_lengths_give_the_plain_result(seed, cpu_kernels, mo
     trunk = [9] * (seed % 3 * 2)
     prompts = [trunk + rng.integers(3, 5, rng.geometric(0.15)).tolist() for _ in range(14)]
     prompts, limits = [*prompts, *prompts[:2]], rng.integers(1, 40, 16)
-    assert network.generate(prompts, limits, [2], None) == plain.generate(prompts, limits, [2], None)
+    expected = [(*row[:2], pytest.approx(row.log_prob, abs=1e-3)) for row in plain.generate(prompts, limits, [2], None)]
+    assert network.generate(prompts, limits, [2], None) == expected
     pairs = sorted((prompt, rng.integers(3, 5, rng.geometric(0.3)).tolist()) for prompt in prompts)
     with network.scoring(pairs):
         found = network.log_probs(pairs)

@@ -91,6 +91,68 @@ def test_a_learned_prompt_that_gains_gold_is_never_held_out(config):
     result = run(config, "method=uniform", "budget.traces=1000", "epsilon=0.1")
     assert not (side(result, "validation") | side(result, "certificate")) & set(toy.Memory.trained_on)
     assert result.n_cot == first.n_cot and autotune.audit(result.path).failures == []
+    assert {row["question"] for row in toy.rows(100, start=10_000)} <= side(result, "pool")
+
+
+def chat_teacher(prompt, sample):
+    return toy.teacher(str(prompt), sample)
+
+
+def as_chats(rows):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    turns.append({"role": "assistant", "content": "Hello"})
+    return [
+        {"messages": [*turns, {"role": "user", "content": r["question"]}, {"role": "assistant", "content": reply}]}
+        for r in rows
+        for reply in [f"Answer: {r['answer']}"]
+    ]
+
+
+@pytest.mark.parametrize("key", ["unlabelled", "owned"])
+def test_a_held_out_question_in_a_longer_chat_is_not_learned(config, key):
+    path = toy.write(Path("chats.jsonl").resolve(), as_chats([*toy.rows(1100), *toy.rows(5, start=10_000)]))
+    prompts = {"path": config["prompts"]["path"], key: str(path)}
+    result = run(
+        config | {"prompts": prompts, "teacher": chat_teacher},
+        "method=uniform",
+        "student.class=toy:Dunce",
+        "budget.traces=2000",
+    )
+    opened = Run.open(result.path)
+    learned = {toy.item_of(prompt) for prompt in opened.trace_set.inputs.values()}
+    assert "10004" in learned
+    assert not learned & set(map(toy.item_of, side(result, "validation") | side(result, "certificate")))
+
+
+def test_a_question_that_was_learned_in_a_chat_is_not_held_out_later(config):
+    config["teacher"] = chat_teacher
+    toy.write("logs.jsonl", as_chats(toy.rows(12, start=10_000)))
+    assert run(config, "method=uniform", "budget.traces=1000").n_unverified == 12
+    toy.write("gold.jsonl", [*toy.rows(1100), *toy.rows(12, start=10_000)])
+    result = run(config, "method=uniform", "budget.traces=1000", "epsilon=0.1")
+    assert max(int(toy.item_of(prompt)) for prompt in side(result, "validation") | side(result, "certificate")) < 1100
+    assert autotune.audit(result.path).failures == []
+
+
+def test_rows_that_lose_their_gold_leave_the_pool_when_the_certificate_side_takes_their_place(config):
+    rows, config = toy.rows(6000), config | {"split": {}, "budget": {}}
+    toy.write("gold.jsonl", rows)
+    toy.write("logs.jsonl", logs_of(toy.rows(1, start=10_000)))
+    before = run(config, "epsilon=0.1")
+    toy.write("gold.jsonl", rows[100:])
+    toy.write("logs.jsonl", logs_of(rows[:100]))
+    after = run(config)
+    assert after.n_holdout > before.n_holdout and autotune.audit(after.path).failures == []
+
+
+def test_unverified_traces_stay_so_when_they_are_owned(config):
+    first = run(config, "method=uniform")
+    export_traces(Run.open(first.path), Path("first.jsonl"))
+    prompts = {"path": config["prompts"]["path"], "owned": str(Path("first.jsonl").resolve())}
+    second = run(config | {"name": "second", "prompts": prompts}, "budget.traces=0")
+    export_traces(Run.open(second.path), Path("second.jsonl"))
+    assert (~pl.read_ndjson("second.jsonl")["verified"]).sum() == first.n_unverified > 0
+    assert autotune.audit(second.path).failures == []
 
 
 def test_a_schedule_picks_up_new_logs(config, home, monkeypatch):

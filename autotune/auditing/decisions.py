@@ -104,7 +104,7 @@ class Decisions(StepCheck):
             new_edition = read_edition(run.components, run)
             require(new_edition and new_edition.edition == record, "record", "the sizes must follow from the config")
         else:
-            owned = self.step.table("owned")
+            owned = self.step.table("owned").filter(pl.col("extra").ne_missing(tables.UNVERIFIED))
             self._verdicts("owned", tables.prompts_of(owned), self._found(owned["trace"]), [True] * len(owned))
 
     def _ranked(self, plan: Plan) -> None:

@@ -106,7 +106,7 @@ def export_traces(run: Run, path: Path) -> int:
         for trace in trace_set.traces_of(key)
     ]
     rows, verifier = [], run.components.verifier
-    has_unlabelled = any(edition.n_unlabelled for edition in run.history.editions)
+    has_unlabelled = bool(trace_set.unverified) or any(edition.n_unlabelled for edition in run.history.editions)
     for prompt, trace, writer, is_verified in [*found, *_unrecorded_traces(run)]:
         messages, tools = split_tools([*as_messages(prompt), {"role": "assistant", "content": trace}])
         answer = shown(verifier.find(trace), verifier)
@@ -148,7 +148,7 @@ def export_uncovered(run: Run, path: Path) -> int:
             "stated": row["answer"],
             "response": row["text"],
         }
-        for row in with_gold(run, last_rejected(run, run.trace_set.uncovered))
+        for row in with_gold(run, last_rejected(run, run.trace_set.uncovered | run.trace_set.put_off))
     ]
     return write_rows(rows, path)
 

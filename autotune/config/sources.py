@@ -246,7 +246,7 @@ class SelfReference(Reference):
     def build(self, components: Components) -> TraceWriter:
         from autotune.sources.local import OwnRollouts
 
-        starts_greedy = components.curriculum.learns_from_screening
+        starts_greedy = components.curriculum.starts_greedy
         return OwnRollouts(components.models, components.config.seed, components.writer, starts_greedy)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class StudentConfig(Section):
     is_quick: ClassVar[bool] = False  # its shards cost less than sending them to a worker, and are the same anywhere
+    is_pretrained: ClassVar[bool] = False
 
     retries: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Samples on each failure before the teacher is paid; 0 turns self-training off. The default suits the kind."""
@@ -77,6 +78,8 @@ class TransformerConfig(NeuralConfig):
 
 
 class HuggingFaceConfig(NeuralConfig, NamesModel):
+    is_pretrained = True
+
     kind: Literal["huggingface"]
     lora_rank: Count = 16
     """The rank of the adapter."""

@@ -17,10 +17,14 @@ class Curriculum(ABC):
     rule: Rule = GreedyRule()
     err_star: float | None = None
     can_tighten = False  # whether a run may go on with a smaller epsilon than it began with
-    learns_from_screening = False  # with `self`, the untrained student's greedy reply is a prompt's first try
 
     def __init__(self, config: Config, first_epsilon: float) -> None:
         self.config, self.first_epsilon = config, first_epsilon
+
+    @property
+    def starts_greedy(self) -> bool:
+        """With `self`, whether the untrained student's first try at a prompt is its greedy reply."""
+        return False
 
     @abstractmethod
     def next(self, history: History) -> Move:

@@ -182,7 +182,11 @@ class Counterexample(Uniform):
     """The paper's loop with the simplest weight: accept a prompt when the latest model gets it wrong."""
 
     growth = 1 / 16  # failures of one model are alike, and one trace often cures several
-    learns_from_screening = True
+
+    @property
+    def starts_greedy(self) -> bool:
+        """A pretrained student's samples are of little use until it has learned the form of an answer."""
+        return self.config.student.is_pretrained
 
     def quota(self, history: History, n_asked: int) -> int:
         if not self.config.source.is_the_student:
@@ -198,10 +202,12 @@ class Counterexample(Uniform):
     def max_tries(self, history: History) -> int | None:
         """After a round that kept nothing, prompts get all their tries: that shows whether the source is of any use."""
         source, last = self.config.source, history.rounds[-1]
-        if (last.queried.n_asked and not last.queried.n_kept) or not source.stops_at_first_keeper:
+        if not source.stops_at_first_keeper:
             return None
-        if source.is_the_student and last.trained.model == UNTRAINED:
-            return 1  # its greedy reply: samples are of little use until it has learned the form of an answer
+        if last.queried.n_asked and not last.queried.n_kept:
+            return source.max_tries(history.edition.n_pool, self.config.delta) if source.is_the_student else None
+        if source.is_the_student and self.starts_greedy and last.trained.model == UNTRAINED:
+            return 1
         if source.is_the_student:
             return allocation.tries_for_student(1 - last.measured.error)
         return None if source.log_floor is None else allocation.tries_for_reference(math.exp(-source.log_floor))

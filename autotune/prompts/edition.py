@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import polars as pl
@@ -19,9 +20,10 @@ from autotune.prompts.bad_rows import SetAside
 from autotune.prompts.distinct import distinct, one_a_trace, read_prompts
 from autotune.prompts.identifiers import digest_of, identified, row_ids
 from autotune.prompts.layout import Layout
+from autotune.prompts.same_questions import asking_any, questions
 from autotune.prompts.sheet import Sheet
 from autotune.prompts.spill import PromptTable, Texts
-from autotune.prompts.unlabelled import read_unlabelled, sides_of_learned, usable_in_order
+from autotune.prompts.unlabelled import read_unlabelled, sides_of_learned, sides_of_learned_questions, usable_in_order
 from autotune.sources.local import completed
 from autotune.storage import tables
 from autotune.storage.journal import Step
@@ -99,7 +101,11 @@ def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition 
     enlarged_from = before.enlarged_from if before else 1.0
     by_hash = to_split.with_columns(side=split.sides_of(to_split["unit"], thresholds, enlarged_from))
     assigned = pl.concat([by_hash, in_holdout.with_columns(side=pl.lit("certificate"))])
+    asked = cache(partial(questions, read, texts, ignores_spelling))
     earlier_sides = sides_so_far(run, ignores_spelling)
+    if before and (before.n_owned or run.history.total("n_unverified")):
+        learned = sides_of_learned_questions(run.trace_set, asked(), ignores_spelling)
+        earlier_sides = pl.concat([earlier_sides, learned.join(earlier_sides, on="canonical_id", how="anti")])
     rows = split.keeping_sides(assigned, earlier_sides)
     n_unscorable = _count_unscorable(assigned, rows, config.epsilon)
 
@@ -107,10 +113,18 @@ def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition 
     owned, n_unusable = _owned(
         components, sheet.layout, PromptTable(rows.filter(side="pool"), texts), sides, ignores_spelling
     )
+    if len(owned):
+        held_out = asked().join(sides.filter(pl.col("side") != "pool"), on="canonical_id", how="semi")
+        is_leak = owned["canonical_id"].is_in(asking_any(held_out, [owned], ignores_spelling).implode())
+        is_leak &= ~owned["canonical_id"].is_in(rows["canonical_id"].implode())  # the split has placed those
+        owned, n_unusable = owned.filter(~is_leak), n_unusable + int(is_leak.sum())
     sides = pl.concat([sides, owned.select("canonical_id", side=pl.lit("pool"))]).unique("canonical_id")
     known = last.table("pool", "id")["id"] if last else None
     sets = _ordered_sets(rows, config, known)
-    taken = pl.concat(part["canonical_id"] for part in (read, owned, sides.filter(pl.col("side") != "pool")))
+    taken = pl.concat(part["canonical_id"] for part in (rows, owned, sides.filter(pl.col("side") != "pool")))
+    if len(logs):
+        labelled = asked().filter(pl.col("canonical_id").is_in(taken.implode()))
+        taken = pl.concat([taken, asking_any(labelled, texts.restored(logs), ignores_spelling)])
     unlabelled = usable_in_order(logs, taken, thresholds, config.seed, known)
     sets["pool"] = pl.concat([sets["pool"], unlabelled], how="diagonal")
     fingerprint = fingerprint_of(sets, owned)
@@ -181,8 +195,9 @@ def _count_unscorable(assigned: pl.DataFrame, kept: pl.DataFrame, epsilon: float
     if n_due - n_kept > epsilon * n_due:
         raise InputError(
             f"{n_due - n_kept:,} of the {n_due:,} prompts or groups that now belong to the certificate were on another "
-            "side of this run's split, as happens when groups are renamed or rows move to the holdout. Epsilon cannot "
-            "be certified without them. Undo that, or start a run with a new name (--set name=NEW)."
+            "side of this run's split, as happens when groups are renamed, rows move to the holdout, or unlabelled "
+            "prompts that the run has learned gain gold. Epsilon cannot be certified without them. Undo that, or start "
+            "a run with a new name (--set name=NEW), which reuses the replies that this teacher has written."
         )
     return n_due - n_kept
 
@@ -212,7 +227,7 @@ def fingerprint_of(sets: dict[str, pl.DataFrame], owned: pl.DataFrame) -> str:
 def _owned(
     components: Components, layout: Layout, pool: PromptTable, sides: pl.DataFrame, ignores_spelling: bool
 ) -> tuple[pl.DataFrame, int]:
-    """The user's own traces that pass the verifier and are not held out, and how many others there were."""
+    """The user's own traces that are not held out, and pass the verifier or have no gold; and how many others."""
     files, verifier = components.config.prompts, components.verifier
     assert files
     if not files.owned:
@@ -223,6 +238,12 @@ def _owned(
     for page, own in sheet.rows(verifier):
         fault = "an owned row needs a trace: a `reasoning` column, or an assistant's last turn."
         page.refuse(own["traces"].is_null(), fault)
+        marks = page.values("verified") if "verified" in sheet.cells.columns else [True] * len(own)
+        is_verified = pl.Series([str(mark).lower() != "false" for mark in marks])
+        own = own.with_columns(
+            answer=pl.when(is_verified).then("answer"),  # otherwise it is the teacher's own, and no gold
+            extra=pl.when(is_verified).then("extra").otherwise(pl.lit(tables.UNVERIFIED)),
+        )
         parts.append(identified(one_a_trace(own), ignores_spelling))
     rows = pl.concat(parts)
     in_pool = pool.texts.whole(pool.index.filter(pl.col("text_id").is_in(rows["text_id"].implode())))
@@ -237,6 +258,8 @@ def _owned(
     owned = pl.concat([matched.select(columns), outside.select(columns)]).unique(["id", "trace"]).sort("id", "trace")
     traces = [completed(trace, gold, verifier) for trace, gold in owned.select("trace", "answer").iter_rows()]
     owned = owned.with_columns(trace=pl.Series(traces, dtype=pl.String))
-    verdicts = Grader(verifier).of_replies(tables.prompts_of(owned), traces)
-    owned = owned.filter(pl.Series([verdict == "correct" for verdict in verdicts], dtype=pl.Boolean))
+    is_checked = owned["extra"].ne_missing(tables.UNVERIFIED)
+    checked = owned.filter(is_checked)
+    verdicts = Grader(verifier).of_replies(tables.prompts_of(checked), checked["trace"])
+    owned = owned.filter((~is_checked).scatter(is_checked.arg_true(), [verdict == "correct" for verdict in verdicts]))
     return owned, len(rows) - len(owned)

@@ -95,8 +95,6 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
     enlarged_from = float([lowest, *spare][-n_more - 1])
     is_taken = unit_draws > enlarged_from
     held_out = split.one_a_unit(pl.concat([stored["certificate"], pool.filter(is_taken)]), "certificate")
-    rest = pl.concat([pool.filter(~is_taken), unlabelled])
-    sets = {"pool": rest, "validation": stored["validation"], "certificate": held_out}
     has_moved = pl.col("canonical_id").is_in(pool["canonical_id"].filter(is_taken).implode())
     if config.prompts and not config.prompts.group:  # so do prompts that have been deleted, should they come back
         all_draws = split.split_draws(new_edition.others["sides"]["canonical_id"])
@@ -104,11 +102,15 @@ def _enlarged(new_edition: NewEdition, config: Config, level: float, used: pl.Da
     sides = new_edition.others["sides"].with_columns(
         side=pl.when(has_moved).then(pl.lit("certificate")).otherwise("side")
     )
+    unlabelled = unlabelled.join(sides.filter(side="certificate"), on="canonical_id", how="anti", maintain_order="left")
+    rest = pl.concat([pool.filter(~is_taken), unlabelled])
+    sets = {"pool": rest, "validation": stored["validation"], "certificate": held_out}
     edition = replace(
         edition,
         number=edition.number + 1,
         fingerprint=fingerprint_of(sets, owned),
         n_pool=len(sets["pool"]),
+        n_unlabelled=len(unlabelled),
         n_certificate=len(held_out),
         enlarged_from=enlarged_from,
     )

@@ -7,7 +7,8 @@ from autotune.components import Components
 from autotune.method.certificate import RESERVE_SHARE
 from autotune.prompts import split
 from autotune.prompts.distinct import distinct, read_prompts
-from autotune.prompts.identifiers import canonical_ids
+from autotune.prompts.identifiers import canonical_ids, identified
+from autotune.prompts.same_questions import user_turns
 from autotune.prompts.sheet import Sheet, sheet_like
 from autotune.prompts.spill import Texts
 from autotune.sources.trace_set import TraceSet
@@ -42,3 +43,11 @@ def sides_of_learned(trace_set: TraceSet, ignores_spelling: bool) -> pl.DataFram
     texts = pl.Series([tables.pack(trace_set.inputs[key])[0] for key in trace_set.unverified], dtype=pl.String)
     ids = canonical_ids(texts, ignores_spelling).unique()
     return tables.table("sides", canonical_id=ids, side=["pool"] * len(ids))
+
+
+def sides_of_learned_questions(trace_set: TraceSet, asked: pl.DataFrame, ignores_spelling: bool) -> pl.DataFrame:
+    """So do the labelled prompts that ask what such a prompt, or an owned one, asked in another setting."""
+    packed = [tables.pack(trace_set.inputs[key]) for key in {*trace_set.unverified, *trace_set.owned}]
+    learned = pl.DataFrame(packed, {"prompt": pl.String, "is_chat": pl.Boolean}, orient="row")
+    turns = user_turns([identified(learned, ignores_spelling)], ignores_spelling)
+    return asked.join(turns, on="turn", how="semi").select("canonical_id", side=pl.lit("pool"))

@@ -140,6 +140,8 @@ def from_record(run: Run) -> Result:
     totals["n_paid"] += len(charges)
     totals |= {name: math.fsum(phase[name] for phase in phases) for name in DOLLARS}
     unconfirmed = [charge.usd for charge in charges if charge.state == "reserved" and charge.usd]
+    if config.source.is_the_student or any(round.plan.max_tries for round in history.rounds):  # prompts come back
+        totals["n_uncovered"] = len(run.trace_set.uncovered | run.trace_set.put_off)
     n_tried = history.total("n_kept") + totals["n_uncovered"]
     result = Result(
         name=config.name,

@@ -76,13 +76,14 @@ class Asked(NamedTuple):
 class TraceSet:
     inputs: dict[int, Input] = field(default_factory=dict)  # by key, as are the others
     bought: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    unverified: set[int] = field(default_factory=set)  # of what was bought
+    unverified: set[int] = field(default_factory=set)  # of what was bought or is owned
     writers: dict[int, str] = field(default_factory=dict)  # of what was bought
     owned: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the user's own
     solved: dict[int, tuple[str, ...]] = field(default_factory=dict)  # the student's own
     tries: dict[int, int] = field(default_factory=dict)
     earlier_tries: dict[int, int] = field(default_factory=dict)  # with `self`: those of students before the latest
     uncovered: set[int] = field(default_factory=set)
+    put_off: set[int] = field(default_factory=set)
     deferred: set[int] = field(default_factory=set)
     first_limited: dict[int, int] = field(default_factory=dict)  # the first sample that met one of the source's limits
     recent: deque[bool] = field(default_factory=lambda: deque(maxlen=200))  # whether each prompt gave a trace
@@ -92,8 +93,11 @@ class TraceSet:
         for prompt in asked:
             self.inputs[prompt.key], self.tries[prompt.key] = prompt.input, prompt.tries
             self.uncovered.discard(prompt.key)
+            self.put_off.discard(prompt.key)
             if prompt.state == "uncovered":
                 self.uncovered.add(prompt.key)
+            elif prompt.state == "put_off":
+                self.put_off.add(prompt.key)
             elif prompt.state == "deferred":
                 self.deferred.add(prompt.key)
             if prompt.is_judged:
