@@ -12,6 +12,7 @@ from helpers import outcomes, run, substance
 
 import autotune
 from autotune.commands.export import export_traces
+from autotune.commands.init import init
 from autotune.commands.report import render
 from autotune.errors import InputError
 from autotune.flows.schedule import firing
@@ -187,3 +188,30 @@ def test_an_empty_gold_answer_points_to_the_unlabelled_file(config):
     toy.write("gold.jsonl", [*toy.rows(1100), {"question": "Of kind 3?", "answer": ""}])
     with pytest.raises(InputError, match=r"row 1101.*prompts\.unlabelled"):
         run(config)
+
+
+def test_traces_outlast_a_rotation_of_the_logs_and_gaining_gold(config):
+    first = run(config, "method=uniform")
+    n_traces = export_traces(Run.open(first.path), Path("first.jsonl"))
+    bought = {toy.item_of(prompt) for prompt, _ in toy.calls}
+    labelled = [row for row in toy.rows(4000, start=10_000) if toy.item_of(row["question"]) in bought]
+    toy.write("gold.jsonl", [*toy.rows(1100), *labelled[:10]])
+    toy.write("logs.jsonl", logs_of(toy.rows(5, start=20_000)))
+    second = run(config, "method=uniform")
+    assert export_traces(Run.open(second.path), Path("second.jsonl")) == n_traces
+    assert second.n_unlabelled == 5 and autotune.audit(second.path).failures == []
+
+
+def test_logs_may_have_other_events_and_spellings_and_a_column_of_their_own(config):
+    asked = [row["question"] for row in toy.rows(20, start=10_000)]
+    rows = [{"user_message": text, "text": f"Sure, {text}"} for text in [*asked, *map(str.upper, asked)]]
+    toy.write("logs.jsonl", [*rows, {"event": "heartbeat"}, {"user_message": " ", "text": "Pardon?"}])
+    with pytest.raises(InputError, match=r"text or user_message.*prompts\.unlabelled_prompt"):
+        run(config)
+    result = run(config, "prompts.unlabelled_prompt=user_message", "budget.traces=0")
+    assert result.n_unlabelled == 20 and not any("Sure" in prompt for prompt in side(result, "pool"))
+
+
+def test_init_chooses_a_teacher_that_can_answer_logs(config):
+    written = init(Path("gold.jsonl"), Path("new.toml"), overrides=["prompts.unlabelled=logs.jsonl"])
+    assert 'unlabelled = "logs.jsonl"' in written.config and 'kind = "openai"' in written.config

@@ -74,6 +74,8 @@ def init(
     draft = {"prompts": files, "teacher": _RECORDED, "student": _STUDENT, "verifier": named_verifier(verifier)}
     # Only the keys that say how the file is read count here: which teacher the others are for depends on the file.
     early = [one for one in overrides if one.lstrip().startswith(("prompts.", "verifier.", "teacher.trace"))]
+    has_logs = "unlabelled" in overridden({}, overrides).get("prompts", {})  # for which nothing is recorded
+    early = [one for one in early if not one.lstrip().startswith("prompts.unlabelled")]
     reader = _components(overridden(draft, early), destination).config
     sheet = open_sheet(reader, reader, None)
     draft["verifier"] = {"kind": sheet.choose_verifier()} | named_verifier(verifier)
@@ -84,7 +86,8 @@ def init(
 
     files |= {"answer": sheet.layout.answer} | ({} if sheet.layout.template else {"prompt": sheet.layout.prompt})
     values: dict[str, Any] = {"epsilon": certifiable(n) or 0.5, **draft, "budget": {"traces": min(1000, n)}}
-    values |= _source(sheet, n, overridden({}, overrides), has_traces=2 * index["has_trace"].sum() > len(index))
+    has_traces = 2 * index["has_trace"].sum() > len(index) and not has_logs
+    values |= _source(sheet, n, overridden({}, overrides), has_traces)
     values = overridden(values, overrides)
     shown = preview(_components(values, destination), tables.prompts_of(texts.whole(index.head(256))), sheet)
     text = _as_toml(values, destination.name, n)

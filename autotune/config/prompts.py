@@ -36,6 +36,8 @@ class Prompts(Section):
     """Traces that you already have, as `export --traces` writes them. They cost nothing."""
     unlabelled: Location | None = None
     """More prompts for the pool, with no gold answers. Their traces are learned unverified."""
+    unlabelled_prompt: str | None = None
+    """The column of that file's prompts, where it is not that of `path`."""
 
     @model_validator(mode="after")
     def _one_way_to_the_prompt(self) -> Self:

@@ -28,6 +28,7 @@ FREE_KEYS = (
     "prompts.path",  # what the files hold is compared, not where they are
     "prompts.owned",
     "prompts.unlabelled",
+    "prompts.unlabelled_prompt",
 )
 
 

@@ -64,6 +64,7 @@ class Columns:
 
     def __init__(self, cells: Cells, **named: str | None) -> None:
         self.cells, self.is_format_1 = cells, cells.reading.is_format_1
+        self.remedies = dict(_REMEDIES)
         self.named = {role: name for role, name in named.items() if name}
         self.taken = {found for name in self.named.values() if (found := cells.named(name))}
         self.named_trace = None if self.is_format_1 else cells.named(self.named.get("trace", ""))
@@ -105,11 +106,14 @@ class Columns:
         return [name for name in (*filled, *keys) if name not in self.taken]
 
     def may_be_asked(self, name: str) -> bool:
+        return names.may_be_asked(fold(name), self.is_prose(name))
+
+    def is_prose(self, name: str) -> bool:
         sample = [value for value in self.cells.pages[0].values(name)[:_SAMPLE_ROWS] if isinstance(value, str)]
-        return names.may_be_asked(fold(name), is_prose=2 * len({text for text in sample if " " in text}) > len(sample))
+        return 2 * len({text for text in sample if " " in text}) > len(sample)
 
     def refuse(self, role: str, fault: str) -> NoReturn:
-        remedy = _REMEDIES.get(role, "rename one, or build the prompt with prompts.template")
+        remedy = self.remedies.get(role, "rename one, or build the prompt with prompts.template")
         has_header = self.cells.reading.n_usual(self.cells.columns) or self.cells.reading.pads_objects
         advice = "" if has_header or ".json" in self.cells.files[0].name else f" {_NO_HEADER}"
         raise InputError(

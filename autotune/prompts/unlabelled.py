@@ -4,10 +4,14 @@ import polars as pl
 
 from autotune import draws
 from autotune.components import Components
+from autotune.config import Config
+from autotune.config.prompts import Prompts
 from autotune.method.certificate import RESERVE_SHARE
 from autotune.prompts import split
 from autotune.prompts.distinct import distinct, read_prompts
+from autotune.prompts.formats.rows import ROW, fold
 from autotune.prompts.identifiers import canonical_ids, identified
+from autotune.prompts.names import USUAL_NAMES
 from autotune.prompts.same_questions import user_turns
 from autotune.prompts.sheet import Sheet, sheet_like
 from autotune.prompts.spill import Texts
@@ -17,12 +21,40 @@ from autotune.storage import tables
 
 def read_unlabelled(components: Components, labelled: Sheet, texts: Texts, ignores_spelling: bool) -> pl.DataFrame:
     """The distinct prompts of `prompts.unlabelled`, built as those of the labelled file are."""
-    config = components.config
-    assert config.prompts and config.prompts.unlabelled
-    sheet = sheet_like(config.prompts.unlabelled, config, labelled.layout, labelled.set_aside, ignores_gold=True)
+    sheet = _open(components.config, labelled)
+    if column := sheet.question.prompt:  # logs have heartbeats and other events, and no gold is lost with them
+        n_rows = sum(map(len, sheet.cells.pages))
+        pages = [
+            page.without(page.places[ROW].filter(page.text(column).is_null()).to_list()) for page in sheet.cells.pages
+        ]
+        sheet.cells.pages[:] = filter(len, pages)
+        if n_empty := n_rows - sum(map(len, pages)):
+            sheet.cells.reading.notes.append(
+                f"{sheet.path.name}: {n_empty:,} of its rows have no prompt, and were skipped."
+            )
     rows = distinct(split.with_units(read_prompts(sheet, components.verifier, texts, ignores_spelling)))
     labelled.cells.reading.notes += sheet.cells.reading.notes
-    return rows
+    return rows.filter(pl.col("canonical_id").is_first_distinct())
+
+
+def _open(config: Config, labelled: Sheet) -> Sheet:
+    files = config.prompts
+    assert files and files.unlabelled
+    if files.unlabelled_prompt:
+        keys = Prompts(path=files.unlabelled, prompt=files.unlabelled_prompt)
+        sheet = Sheet(
+            keys.path, keys, config.verifier, usual_part=None, set_aside=labelled.set_aside, ignores_gold=True
+        )
+    else:
+        sheet = sheet_like(files.unlabelled, config, labelled.layout, labelled.set_aside, ignores_gold=True)
+    columns = sheet.columns
+    columns.remedies["prompt"] = "name the right one with prompts.unlabelled_prompt"
+    found = sheet.question.prompt
+    sure_names = (*USUAL_NAMES["prompt"][0], fold(labelled.layout.prompt or ""))
+    rivals = [name for name in columns.unused() if columns.is_prose(name) and columns.may_be_asked(name)]
+    if found and rivals and not files.unlabelled_prompt and fold(found) not in sure_names:  # `text` may be the reply
+        columns.refuse("prompt", f"could have its prompt in {' or '.join([found, *rivals])}")
+    return sheet
 
 
 def usable_in_order(

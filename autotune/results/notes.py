@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from autotune.method import certificate
 from autotune.method.history import History
 from autotune.method.records import Configured, Edition
+from autotune.method.thresholds import certified_share
 from autotune.prompts.layout import Layout
 from autotune.results.replies import last_rejected, with_gold
 from autotune.results.wording import OUTCOMES
@@ -17,6 +18,7 @@ RENEWED = "This bound covers only the newer rows, which no earlier look had scor
 def notes(run: Run) -> list[str]:
     history = run.history
     found = [*certificate_notes(history), *prompt_notes(history.edition), *_source(run), *_student(run)]
+    found += _no_share(history)
     return found + run.components.curriculum.notes(history)
 
 
@@ -36,6 +38,14 @@ def certificate_notes(history: History) -> Iterator[str]:
             )
     if best and best.look.renewed_delta:
         yield f"{RENEWED} `autotune resume` scores the model on all of it."
+
+
+def _no_share(history: History) -> Iterator[str]:
+    if history.stop and history.calibrations and not certified_share(history):
+        yield (
+            "No share of the prompts could be certified either: too few of the model's surest answers are right, for "
+            "this many certificate prompts. A better model, or a larger split.certificate, would help."
+        )
 
 
 def prompt_notes(edition: Edition) -> Iterator[str]:
@@ -91,7 +101,8 @@ def _rejected(run: Run, keys: Collection[int]) -> Iterator[str]:
             if row["answer"]
             else f"it ended {row['cause'] or row['text'][-120:]!r}"
         )
-        yield f"  {row['prompt']!r:.100}: gold is {row['gold']!r:.80}, and {said}."
+        gold = "" if row["gold"] is None else f"gold is {row['gold']!r:.80}, and "
+        yield f"  {row['prompt']!r:.100}: {gold}{said}."
 
 
 def _student(run: Run) -> Iterator[str]:

@@ -83,12 +83,17 @@ def to_train(run: Run, plan: Plan) -> TrainingSet:
 
 
 def usable_keys(run: Run) -> list[int]:
-    """The prompts that have a trace, less those that have been deleted since."""
+    """The prompts that have a trace, less the labelled ones that have been deleted since. Logs are often rotated."""
     trace_set = run.trace_set
     keys = pl.Series([*trace_set.bought, *trace_set.solved], dtype=pl.UInt64)
     if len(run.editions) > 1 and run.config.prompts:
-        keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()))
-    return list(dict.fromkeys([*trace_set.owned, *keys]))
+        from_logs = pl.Series(list(trace_set.unverified), dtype=pl.UInt64)
+        keys = keys.filter(keys.is_in(run.identifiers("pool")["id"].implode()) | keys.is_in(from_logs.implode()))
+    usable = list(dict.fromkeys([*trace_set.owned, *keys]))
+    if not trace_set.unverified:
+        return usable
+    verified = {str(trace_set.inputs[key]) for key in usable if key not in trace_set.unverified}  # it has gained gold
+    return [key for key in usable if key not in trace_set.unverified or str(trace_set.inputs[key]) not in verified]
 
 
 def _seen_by_base(run: Run, plan: Plan) -> set[int]:
