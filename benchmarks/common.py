@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import autotune
-from autotune.config.run import Budget
 from autotune.method.records import Stop
 from autotune.results.result import Result, result_of
 from autotune.storage.journal import Journal
@@ -85,25 +84,14 @@ def tighten(config: Settings, epsilons: Sequence[float]) -> list[Result]:
     return stops(folder)[: len(epsilons)]
 
 
-def run_to_budget(config: Settings) -> Result:
-    """The run as it stood when it stopped under this budget. It may have gone on since, under a larger one."""
-    folder, budget = runs_folder() / config["name"], Budget(**config["budget"])
-    return stops_by(folder, "budget").get(repr(budget)) or run(config)
-
-
 def stops(folder: Path) -> list[Result]:
-    return list(stops_by(folder, "epsilon").values())
-
-
-def stops_by(folder: Path, key: str) -> dict[str, Result]:
-    """The result at the last stop under each value that this key of the config has had."""
     replayed, results = Run(folder), {}
     for step in Journal(folder).read_on():
         replayed.journal.steps.append(step)
         replayed.absorb(step)
         if isinstance(step.record, Stop):
-            results[repr(getattr(replayed.config, key))] = result_of(replayed)
-    return results
+            results[replayed.config.epsilon] = result_of(replayed)
+    return list(results.values())
 
 
 def in_parallel(work: Callable[[Settings], Any], configs: Sequence[Settings], jobs: int) -> list[Any]:

@@ -1,15 +1,13 @@
 """A run's model on a data set's test prompts: whether each answer is right, and whether its reasoning is."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-import autotune
 from autotune.commands.evaluate import judged
-from autotune.results.result import Result
+from autotune.predictor import Predictor
 from autotune.types import Prompt, silent
 
 N_TEST = 1000
@@ -20,11 +18,7 @@ class Grade(NamedTuple):
     soundness: float  # among the right answers, the share that come after the data set's own reasoning
 
 
-def grade(result: Result, test_file: Path) -> Grade:
-    """Of the model that the run served at this result."""
-    tuned = autotune.load(result.path)
-    folders = {model: tuned.run.model_folder(model) for model in result.model}
-    predictor = replace(tuned.predictor, members=result.model, folders=folders, threshold=None)
+def grade(predictor: Predictor, test_file: Path) -> Grade:
     rows = pl.read_parquet(test_file).head(N_TEST)
     prompts = [Prompt(i, i, *row) for i, row in enumerate(rows.select("question", "answer").rows())]
     predictions, is_wrong = judged(predictor, prompts, silent)

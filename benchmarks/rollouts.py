@@ -3,24 +3,15 @@
 from functools import partial
 from pathlib import Path
 
+import autotune
+from autotune.results.result import Result
 from autotune.results.wording import percent
 from benchmarks.boosted import SEEDS, n_certified
-from benchmarks.common import (
-    Settings,
-    automaton,
-    babi,
-    in_parallel,
-    median,
-    median_and_range,
-    options,
-    run,
-    run_to_budget,
-    show,
-)
+from benchmarks.common import Settings, automaton, babi, in_parallel, median, median_and_range, options, run, show
 from benchmarks.grading import grade
 
 METHODS = ("counterexample", "uniform")
-BUDGETS = (("counterexample", 666), ("counterexample", 2000), ("uniform", 2000))  # the second goes on from the first
+BUDGETS = {"counterexample": 666, "uniform": 2000}
 
 
 def with_uncovered(method: str, seed: int, share: float) -> Settings:
@@ -41,24 +32,26 @@ def on_the_automaton(jobs: int) -> None:
     show("Coverage 64, at 1%", ["uncovered", "method", "n_comp", "saving", "error", "certified"], rows)
 
 
-def from_self(data: Path, method: str, seed: int, rollouts: int) -> Settings:
+def from_self(data: Path, method: str, seed: int) -> Settings:
     """As examples/babi-self.toml has it."""
     config = babi(data, f"self-{method}-{seed}", method=method, seed=seed, epsilon=0.15, teacher=None)
     student = config["student"] | {"template": "{prompt}\nAnswer in one word.", "max_new_tokens": 12}
-    return config | {"student": student, "reference": {"kind": "self", "rollouts": 8}, "budget": {"rollouts": rollouts}}
+    reference = {"kind": "self", "rollouts": 8}
+    return config | {"student": student, "reference": reference, "budget": {"rollouts": BUDGETS[method]}}
 
 
-def run_and_grade(config: Settings, data: Path) -> tuple[object, ...]:
-    result = run_to_budget(config)
-    error = grade(result, data / "babi" / "test.parquet").error
-    return result.seed, result.method, f"{result.n_comp:,}", percent(error), f"{result.seconds:.0f}"
+def run_and_grade(config: Settings, data: Path) -> tuple[Result, float]:
+    result = run(config)
+    return result, grade(autotune.load(result.path).predictor, data / "babi" / "test.parquet").error
 
 
 def on_babi(data: Path, jobs: int) -> None:
-    rows = []
-    for method, rollouts in BUDGETS:
-        configs = [from_self(data, method, seed, rollouts) for seed in SEEDS[:2]]
-        rows += in_parallel(partial(run_and_grade, data=data), configs, jobs)
+    configs = [from_self(data, method, seed) for seed in SEEDS[:2] for method in METHODS]
+    found = in_parallel(partial(run_and_grade, data=data), configs, jobs)
+    rows = [
+        (config["seed"], config["method"], f"{result.n_comp:,}", percent(error), f"{result.seconds:.0f}")
+        for config, (result, error) in zip(configs, found, strict=True)
+    ]
     show("bAbI from `self`", ["seed", "method", "rollouts, with screening", "test error", "seconds"], rows)
 
 
