@@ -53,7 +53,7 @@ benchmark-operations: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
 		$(BIN)/pip install -q --retries 1 --timeout 15 --no-deps -c constraints.txt torch \
-			--index-url https://download.pytorch.org/whl/cpu || echo "Taking torch from PyPI instead."; \
+			--index-url https://download.pytorch.org/whl/cpu 2>/dev/null || echo "No CPU build of torch was found. Taking the one on PyPI."; \
 	fi
 	touch $@
 
