@@ -215,3 +215,11 @@ def test_logs_may_have_other_events_and_spellings_and_a_column_of_their_own(conf
 def test_init_chooses_a_teacher_that_can_answer_logs(config):
     written = init(Path("gold.jsonl"), Path("new.toml"), overrides=["prompts.unlabelled=logs.jsonl"])
     assert 'unlabelled = "logs.jsonl"' in written.config and 'kind = "openai"' in written.config
+
+
+def test_the_certificate_side_is_not_enlarged_with_questions_that_owned_chats_ask(config):
+    path = toy.write(Path("chats.jsonl").resolve(), as_chats(toy.rows(6000)))
+    toy.write("gold.jsonl", toy.rows(6000))
+    config |= {"prompts": {"path": config["prompts"]["path"], "owned": str(path)}, "split": {}}
+    run(config, "epsilon=0.1")
+    assert not set(map(toy.item_of, side(run(config), "certificate"))) & set(map(toy.item_of, toy.Memory.trained_on))

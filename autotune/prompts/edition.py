@@ -17,18 +17,17 @@ from autotune.method.certificate import held_out_sizes
 from autotune.method.records import Edition
 from autotune.prompts import split
 from autotune.prompts.bad_rows import SetAside
-from autotune.prompts.distinct import distinct, one_a_trace, read_prompts
-from autotune.prompts.identifiers import digest_of, identified, row_ids
+from autotune.prompts.distinct import distinct, read_prompts
+from autotune.prompts.identifiers import digest_of, row_ids
 from autotune.prompts.layout import Layout
+from autotune.prompts.owned import read_owned
 from autotune.prompts.same_questions import asking_any, questions
 from autotune.prompts.sheet import Sheet
 from autotune.prompts.spill import PromptTable, Texts
 from autotune.prompts.unlabelled import read_unlabelled, sides_of_learned, sides_of_learned_questions, usable_in_order
-from autotune.sources.local import completed
 from autotune.storage import tables
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
-from autotune.verifiers.grader import Grader
 
 SIDES = ("pool", "validation", "certificate")
 
@@ -110,14 +109,8 @@ def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition 
     n_unscorable = _count_unscorable(assigned, rows, config.epsilon)
 
     sides = pl.concat([earlier_sides, rows.select("canonical_id", "side")]).unique("canonical_id")
-    owned, n_unusable = _owned(
-        components, sheet.layout, PromptTable(rows.filter(side="pool"), texts), sides, ignores_spelling
-    )
-    if len(owned):
-        held_out = asked().join(sides.filter(pl.col("side") != "pool"), on="canonical_id", how="semi")
-        is_leak = owned["canonical_id"].is_in(asking_any(held_out, [owned], ignores_spelling).implode())
-        is_leak &= ~owned["canonical_id"].is_in(rows["canonical_id"].implode())  # the split has placed those
-        owned, n_unusable = owned.filter(~is_leak), n_unusable + int(is_leak.sum())
+    pool = PromptTable(rows.filter(side="pool"), texts)
+    owned, n_unusable = read_owned(components, sheet.layout, pool, sides, asked, ignores_spelling)
     sides = pl.concat([sides, owned.select("canonical_id", side=pl.lit("pool"))]).unique("canonical_id")
     known = last.table("pool", "id")["id"] if last else None
     sets = _ordered_sets(rows, config, known)
@@ -222,44 +215,3 @@ def _ordered_sets(rows: pl.DataFrame, config: Config, known: pl.Series | None) -
 
 def fingerprint_of(sets: dict[str, pl.DataFrame], owned: pl.DataFrame) -> str:
     return "".join(digest_of(part["id"], part["unit"])[:16] for part in sets.values()) + digest_of(row_ids(owned))[:16]
-
-
-def _owned(
-    components: Components, layout: Layout, pool: PromptTable, sides: pl.DataFrame, ignores_spelling: bool
-) -> tuple[pl.DataFrame, int]:
-    """The user's own traces that are not held out, and pass the verifier or have no gold; and how many others."""
-    files, verifier = components.config.prompts, components.verifier
-    assert files
-    if not files.owned:
-        return pool.texts.whole(pool.index.clear()), 0
-    like = Layout(is_format_1=layout.is_format_1)
-    sheet = Sheet(files.owned, verifier=components.config.verifier, like=like, with_traces=True, needs_gold=False)
-    parts = []
-    for page, own in sheet.rows(verifier):
-        fault = "an owned row needs a trace: a `reasoning` column, or an assistant's last turn."
-        page.refuse(own["traces"].is_null(), fault)
-        marks = page.values("verified") if "verified" in sheet.cells.columns else [True] * len(own)
-        is_verified = pl.Series([str(mark).lower() != "false" for mark in marks])
-        own = own.with_columns(
-            answer=pl.when(is_verified).then("answer"),  # otherwise it is the teacher's own, and no gold
-            extra=pl.when(is_verified).then("extra").otherwise(pl.lit(tables.UNVERIFIED)),
-        )
-        parts.append(identified(one_a_trace(own), ignores_spelling))
-    rows = pl.concat(parts)
-    in_pool = pool.texts.whole(pool.index.filter(pl.col("text_id").is_in(rows["text_id"].implode())))
-    matched = rows.select("text_id", "trace").join(in_pool.drop("trace"), on="text_id")  # judged by the pool's gold
-    held_out = sides.filter(pl.col("side") != "pool")["canonical_id"]
-    outside = rows.filter(
-        ~pl.col("text_id").is_in(in_pool["text_id"].implode()), ~pl.col("canonical_id").is_in(held_out.implode())
-    )
-    # A prompt that the file lacks has no group, so it could belong to one that is held out.
-    outside = (outside.clear() if files.group else outside).with_columns(id="text_id", unit="canonical_id")
-    columns = [*tables.SCHEMAS["owned"], "text_id", "canonical_id"]
-    owned = pl.concat([matched.select(columns), outside.select(columns)]).unique(["id", "trace"]).sort("id", "trace")
-    traces = [completed(trace, gold, verifier) for trace, gold in owned.select("trace", "answer").iter_rows()]
-    owned = owned.with_columns(trace=pl.Series(traces, dtype=pl.String))
-    is_checked = owned["extra"].ne_missing(tables.UNVERIFIED)
-    checked = owned.filter(is_checked)
-    verdicts = Grader(verifier).of_replies(tables.prompts_of(checked), checked["trace"])
-    owned = owned.filter((~is_checked).scatter(is_checked.arg_true(), [verdict == "correct" for verdict in verdicts]))
-    return owned, len(rows) - len(owned)

@@ -19,6 +19,7 @@ from autotune.method.records import Edition, Measured, Ranked
 from autotune.prompts import split
 from autotune.prompts.edition import SIDES, NewEdition, fingerprint_of, sides_so_far
 from autotune.prompts.identifiers import canonical_ids, identified
+from autotune.prompts.same_questions import user_turns
 from autotune.prompts.spill import PromptTable, Texts
 from autotune.prompts.unlabelled import sides_of_learned
 from autotune.storage import tables
@@ -57,6 +58,8 @@ def used_prompts(run: Run) -> pl.DataFrame:
         for rows in chain(step.stored("owned").blocks(), in_pool):
             ids = canonical_ids(rows["prompt"], edition.ignores_spelling)
             used.append(pl.DataFrame({"canonical_id": ids, "unit": rows["unit"]}))
+        chats = (identified(rows.filter("is_chat"), edition.ignores_spelling) for rows in step.stored("owned").blocks())
+        used.append(user_turns(chats, edition.ignores_spelling).select(canonical_id="turn", unit="turn"))
     return pl.concat(used)
 
 
