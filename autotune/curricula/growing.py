@@ -185,15 +185,13 @@ class Counterexample(Uniform):
 
     @property
     def starts_greedy(self) -> bool:
-        """A pretrained student's samples are of little use until it has learned the form of an answer."""
+        """A pretrained student's samples are seldom right until it has learned the form of an answer."""
         return self.config.student.is_pretrained
 
     def quota(self, history: History, n_asked: int) -> int:
-        if not self.config.source.is_the_student:
-            return super().quota(history, n_asked)
-        quota = max(history.configured.first_quota // 2, 1, math.ceil(n_asked * Uniform.growth))  # none is screened
-        allowance = history.allowance()
-        return quota if allowance is None else min(quota, math.ceil(allowance / 2))  # leave room for second tries
+        if self.config.source.is_the_student:  # prompts come unscreened, and many get no trace
+            return max(history.configured.first_quota, math.ceil(n_asked * Uniform.growth))
+        return super().quota(history, n_asked)
 
     def judges(self, history: History) -> tuple[int, ...]:
         """Where the student writes its own traces, a prompt's first rollout is its screening, and is learned from."""
@@ -206,8 +204,6 @@ class Counterexample(Uniform):
             return None
         if last.queried.n_asked and not last.queried.n_kept:
             return source.max_tries(history.edition.n_pool, self.config.delta) if source.is_the_student else None
-        if source.is_the_student and self.starts_greedy and last.trained.model == UNTRAINED:
-            return 1
         if source.is_the_student:
             return allocation.tries_for_student(1 - last.measured.error)
         return None if source.log_floor is None else allocation.tries_for_reference(math.exp(-source.log_floor))
