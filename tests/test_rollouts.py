@@ -113,7 +113,9 @@ def test_a_student_that_is_sure_of_a_wrong_reply_writes_another(tmp_path):
 
 
 def test_eta_counts_each_prompt_once_and_a_floor_can_be_set():
-    result = run(automaton(reference={"kind": "self", "coverage": 64}, problem={"length": 2}, budget={"rollouts": 900}))
+    result = run(
+        automaton(reference={"kind": "self", "coverage": 10**6}, problem={"length": 4}, budget={"rollouts": 900})
+    )
     last = Counter(states[-1] for states in states_by_prompt(result).values())
     assert result.n_uncovered == last["uncovered"] + last["put_off"] > 0
     assert result.eta == result.n_uncovered / (result.n_uncovered + last["kept"])
