@@ -18,14 +18,11 @@ from benchmarks.common import (
     show,
 )
 
-SEEDS = range(10, 15)  # the defaults, and the settings below, were chosen on others
-SETTINGS: dict[str, Settings] = {
-    "carry_over": {"carry_over": True},
-    "11 phases of 2800": {"phases": 11, "weak_size": 2800},
-}
+SEEDS = range(10, 15)  # the defaults were chosen on others
+SETTINGS: dict[str, Settings] = {"carry_over": {"carry_over": True}}
 CASES = {  # the cost, and for each row: the method, epsilon and coverage
     "carry-over": ("n_cot", [("autotune, carry_over", 0.01, 0)]),
-    "tight": ("n_cot", [("autotune, 11 phases of 2800", 0.001, 0)]),
+    "tight": ("n_cot", [("autotune", 0.001, 0)]),
     "reference": ("n_comp", [("autotune, carry_over", 0.01, coverage) for coverage in (16, 64, 128)]),
 }
 
