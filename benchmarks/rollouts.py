@@ -8,7 +8,7 @@ from autotune.results.result import Result
 from autotune.results.wording import percent
 from benchmarks.boosted import SEEDS, n_certified
 from benchmarks.common import Settings, automaton, babi, in_parallel, median, median_and_range, options, run, show
-from benchmarks.grading import grade
+from benchmarks.grading import error_on
 
 METHODS = ("counterexample", "uniform")
 BUDGETS = {"counterexample": 666, "uniform": 2000}
@@ -42,7 +42,7 @@ def from_self(data: Path, method: str, seed: int) -> Settings:
 
 def run_and_grade(config: Settings, data: Path) -> tuple[Result, float]:
     result = run(config)
-    return result, grade(autotune.load(result.path).predictor, data / "babi" / "test.parquet").error
+    return result, error_on(autotune.load(result.path).predictor, data / "babi" / "test.parquet")
 
 
 def on_babi(data: Path, jobs: int) -> None:

@@ -11,7 +11,7 @@ from benchmarks.common import IMAGES, in_parallel, median, median_and_range, opt
 CARRIED, STOCHASTIC = "autotune, carry_over", "autotune-stochastic"
 SLOW = ("autotune", STOCHASTIC)  # these get three seeds
 WIDE, NARROW, LOOSE = (0.1, 0.03, 0.01, 0.003, 0.001), (0.1, 0.03, 0.01), (0.4, 0.3, 0.2)
-# A boosted run screens about k^2/epsilon times a constant, which takes hours at the tightest targets.
+# A boosted run screens about k^2/epsilon times a constant, so the tightest targets are left out.
 TEACHER = {"uniform": WIDE, "counterexample": WIDE, "autotune": NARROW, CARRIED: NARROW, STOCHASTIC: LOOSE}
 RL = TEACHER | {"uniform": NARROW, "counterexample": (*NARROW, 0.001)}
 COVERED = dict.fromkeys(TEACHER, 0.1) | {STOCHASTIC: 0.3}

@@ -109,7 +109,7 @@ DERIVED = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(st.data())
 def test_selections_counts_and_the_certificate_are_recomputed_not_trusted(sound, data):
     with copy_of(data.draw(st.sampled_from(sound))) as path:
