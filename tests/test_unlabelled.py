@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import autotune
 from autotune.commands.export import export_traces
 from autotune.commands.init import init
 from autotune.commands.report import render
+from autotune.curricula.growing import Uniform
 from autotune.errors import InputError
 from autotune.flows.schedule import firing
 from autotune.storage.run import Run
@@ -223,3 +225,21 @@ def test_the_certificate_side_is_not_enlarged_with_questions_that_owned_chats_as
     config |= {"prompts": {"path": config["prompts"]["path"], "owned": str(path)}, "split": {}}
     run(config, "epsilon=0.1")
     assert not set(map(toy.item_of, side(run(config), "certificate"))) & set(map(toy.item_of, toy.Memory.trained_on))
+
+
+def test_the_certificate_side_is_not_enlarged_with_logged_questions_that_gained_gold(config):
+    logged = toy.rows(300, start=10_000)
+    toy.write("gold.jsonl", toy.rows(6000))
+    toy.write("logs.jsonl", as_chats(logged))
+    config |= {"teacher": chat_teacher, "split": {}, "epsilon": 0.1, "method": "uniform", "budget": {}}
+    with pytest.MonkeyPatch.context() as patch:  # as if the labelled pool had been used up, without using it
+        patch.setattr(Uniform, "_buying", lambda self, history, plan: buy_logs(history, plan))
+        assert run(config).n_unverified == 150
+    toy.write("gold.jsonl", [*toy.rows(6000), *logged[:150]])
+    result = run(config, "epsilon=0.02", "budget.traces=0")
+    assert not set(map(toy.item_of, side(result, "certificate"))) & set(map(toy.item_of, toy.Memory.trained_on))
+
+
+def buy_logs(history, plan):
+    n = history.edition.n_unlabelled // 2  # those that would be held out come last
+    return replace(plan, start=history.edition.n_labelled, length=n, quota=n, rank_shard_size=n)

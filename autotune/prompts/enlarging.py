@@ -21,7 +21,7 @@ from autotune.prompts.edition import SIDES, NewEdition, fingerprint_of, sides_so
 from autotune.prompts.identifiers import canonical_ids, identified
 from autotune.prompts.same_questions import user_turns
 from autotune.prompts.spill import PromptTable, Texts
-from autotune.prompts.unlabelled import sides_of_learned
+from autotune.prompts.unlabelled import learned_turns
 from autotune.storage import tables
 from autotune.storage.run import Run
 
@@ -47,8 +47,8 @@ def used_prompts(run: Run) -> pl.DataFrame:
     """The `canonical_id` and `unit` of all that the run has screened, or has been given traces for."""
     used = [pl.DataFrame(schema={"canonical_id": pl.UInt64, "unit": pl.UInt64})]
     if run.history.total("n_unverified"):
-        learned = sides_of_learned(run.trace_set, run.history.edition.ignores_spelling)
-        used.append(learned.select("canonical_id", unit="canonical_id"))
+        learned = learned_turns(run.trace_set, run.history.edition.ignores_spelling)
+        used += [learned.select(canonical_id=column, unit=column) for column in ("canonical_id", "turn")]
     for number, (step, edition) in enumerate(zip(run.editions, run.history.editions, strict=True)):
         rounds = [round.plan.round for round in run.history.rounds if round.plan.edition == number]
         ranks = [tables.with_all_columns("ranks", run.by_round[round, Ranked].table("ranks")) for round in rounds]

@@ -79,7 +79,12 @@ def sides_of_learned(trace_set: TraceSet, ignores_spelling: bool) -> pl.DataFram
 
 def sides_of_learned_questions(trace_set: TraceSet, asked: pl.DataFrame, ignores_spelling: bool) -> pl.DataFrame:
     """So do the labelled prompts that ask what such a prompt, or an owned one, asked in another setting."""
+    turns = learned_turns(trace_set, ignores_spelling)
+    return asked.join(turns, on="turn", how="semi").select("canonical_id", side=pl.lit("pool"))
+
+
+def learned_turns(trace_set: TraceSet, ignores_spelling: bool) -> pl.DataFrame:
+    """The `user_turns` of the unverified prompts and the owned ones."""
     packed = [tables.pack(trace_set.inputs[key]) for key in {*trace_set.unverified, *trace_set.owned}]
     learned = pl.DataFrame(packed, {"prompt": pl.String, "is_chat": pl.Boolean}, orient="row")
-    turns = user_turns([identified(learned, ignores_spelling)], ignores_spelling)
-    return asked.join(turns, on="turn", how="semi").select("canonical_id", side=pl.lit("pool"))
+    return user_turns([identified(learned, ignores_spelling)], ignores_spelling)
