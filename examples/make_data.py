@@ -1,13 +1,15 @@
 """Build the data sets of the examples and the benchmarks from their public sources.
 
-    python examples/make_data.py           # all, into examples/data/
-    python examples/make_data.py babi      # babi/{train,test}.parquet
-    python examples/make_data.py gsm8k     # gsm8k/{train,test,graded}.jsonl
-    python examples/make_data.py snips     # snips/{train,test}.jsonl
-    python examples/make_data.py clinc     # clinc/{train,test}.csv
+    python examples/make_data.py            # all, into examples/data/
+    python examples/make_data.py babi       # babi/{train,test}.parquet
+    python examples/make_data.py stepgame   # stepgame/{train,test}.parquet
+    python examples/make_data.py gsm8k      # gsm8k/{train,test,graded}.jsonl
+    python examples/make_data.py snips      # snips/{train,test}.jsonl
+    python examples/make_data.py clinc      # clinc/{train,test}.csv
 
 bAbI 1.2 is by Weston et al. (Facebook; CC BY 3.0). GSM8K is by Cobbe et al. (OpenAI; MIT).
 SNIPS 2017 is by Coucke et al. (CC0). CLINC150 is by Larson et al. (CC BY 3.0).
+StepGame is by Shi, Zhang and Lipani (MIT).
 """
 
 import argparse
@@ -18,6 +20,7 @@ import re
 import tarfile
 import urllib.request
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +28,10 @@ import polars as pl
 
 # The authors' own host no longer has the archive. This is the copy that Keras's examples download.
 BABI_URL = "https://s3.amazonaws.com/text-datasets/babi_tasks_1-20_v1-2.tar.gz"
+STEPGAME_COMMIT = "5e6aff1563a6d7f46ee1f1aeff98b94e68c29005"
+STEPGAME_URL = (
+    f"https://raw.githubusercontent.com/ZhengxiangShi/StepGame/{STEPGAME_COMMIT}/Dataset/CompleteVersion/clean"
+)
 GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
 GSM8K_URL = f"https://raw.githubusercontent.com/openai/grade-school-math/{GSM8K_COMMIT}/grade_school_math/data"
 SNIPS_COMMIT = "b86ac7f1577868c42158d0dec77db50956046696"
@@ -37,6 +44,31 @@ BABI_TASKS_LEFT_OUT = {3, 16, 17, 18, 19}
 BABI_MAX_SENTENCES = 8
 BABI_TEST_ROWS = 3000
 BABI_UNUSED_ROWS = 3000  # in neither table, so that the tables are the ones that the benchmarks were run on
+STEPGAME_AGENT = re.compile(r"\b[A-Z]\b")
+STEPGAME_STEPS = {
+    "left": (-1, 0),
+    "right": (1, 0),
+    "above": (0, 1),
+    "below": (0, -1),
+    "upper-left": (-1, 1),
+    "upper-right": (1, 1),
+    "lower-left": (-1, -1),
+    "lower-right": (1, -1),
+}
+STEPGAME_FAULTY = {  # wordings that are vague, or that the data set uses for another relation; a model-labelled list
+    "0 and 1 are both there with the object 0 is to the right of object 1.",
+    "0 and 1 are horizontal and 0 is to the right of 1.",
+    "0 and 1 are parallel, and 0 is to the right of 1.",
+    "0 and 1 are parallel, and 0 on the right of 1.",
+    "0 is diagonally left and above 0.",
+    "0 is placed at the bottom of 1.",
+    "0 is positioned below 1 and to the left.",
+    "0 is positioned in the front right corner of 1.",
+    "0 is there and 1 is at the 10 position of a clock face.",
+    "0 is to the right and above 1 at an angle of about 45 degrees.",
+}
+STEPGAME_TEST_ROWS = 3000
+STEPGAME_UNUSED_ROWS = 3000
 GSM8K_GRADED_MODELS = ("6b_finetuning", "175b_verification")  # the weakest and the strongest of the four
 SNIPS_INTENTS = (
     "AddToPlaylist",
@@ -117,6 +149,63 @@ def make_babi(source: str, folder: Path) -> None:
     table.slice(n_train, BABI_TEST_ROWS).write_parquet(folder / "test.parquet")
 
 
+def stepgame_wording(sentence: str) -> tuple[str, list[str]]:
+    """The sentence with its agents numbered as they appear, and their names."""
+    agents = list(dict.fromkeys(STEPGAME_AGENT.findall(sentence)))
+    return STEPGAME_AGENT.sub(lambda found: str(agents.index(found[0])), sentence), agents
+
+
+def stepgame_meanings(one_hop: list[dict]) -> dict[str, tuple[int, int]]:
+    """For each wording, where its first agent is from its second. A story of one sentence shows that by its label."""
+    meanings = {}
+    for problem in one_hop:
+        wording, agents = stepgame_wording(problem["story"][0])
+        x, y = STEPGAME_STEPS[problem["label"]]
+        meanings[wording] = (x, y) if agents == STEPGAME_AGENT.findall(problem["question"]) else (-x, -y)
+    return {wording: step for wording, step in meanings.items() if wording not in STEPGAME_FAULTY}
+
+
+def stepgame_trace(problem: dict, meanings: dict[str, tuple[int, int]]) -> str | None:
+    """The path between the question's agents, with the running offset. None if a sentence is faulty."""
+    steps = {}
+    for wording, agents in map(stepgame_wording, problem["story"]):
+        if wording not in meanings:
+            return None
+        (one, other), (x, y) = agents, meanings[wording]
+        steps |= {(one, other): (x, y), (other, one): (-x, -y)}
+    start, goal = STEPGAME_AGENT.findall(problem["question"])
+    paths = [[start]]
+    while (path := paths.pop(0))[-1] != goal:
+        paths += [[*path, other] for one, other in steps if one == path[-1] and other not in path]
+    names, x, y, sentences = {step: name for name, step in STEPGAME_STEPS.items()}, 0, 0, []
+    for one, other in pairwise(path):
+        step = steps[one, other]
+        x, y = x + step[0], y + step[1]
+        sentences.append(f"{one} {names[step]} {other} ({x},{y}).")
+    return " ".join(sentences)
+
+
+def make_stepgame(source: str, folder: Path) -> None:
+    problems = [
+        problem
+        for hops in (1, 2, 3)
+        for part in ("train", "test")
+        for problem in json.loads(read_source(f"{source}/qa{hops}_{part}.json")).values()
+    ]
+    meanings = stepgame_meanings([problem for problem in problems if len(problem["story"]) == 1])
+    distinct = {}
+    for problem in problems:
+        if trace := stepgame_trace(problem, meanings):
+            question = " ".join([*problem["story"], problem["question"]])
+            distinct[question] = (question, trace, problem["label"], len(problem["story"]))
+    rows = list(distinct.values())
+    random.Random(0).shuffle(rows)
+    table = pl.DataFrame(rows, schema=["question", "reasoning", "answer", "hops"], orient="row")
+    folder.mkdir(parents=True, exist_ok=True)
+    table.slice(STEPGAME_TEST_ROWS + STEPGAME_UNUSED_ROWS).write_parquet(folder / "train.parquet")
+    table.head(STEPGAME_TEST_ROWS).write_parquet(folder / "test.parquet")
+
+
 def graded_rows(solutions: str) -> Iterator[dict[str, str | bool]]:
     """One row for each published model solution, with the authors' verdict on it."""
     for line in solutions.splitlines():
@@ -176,7 +265,7 @@ def make_clinc(source: str, folder: Path) -> None:
         pl.DataFrame(rows, schema=["text", "intent"], orient="row").write_csv(folder / f"{name}.csv")
 
 
-MAKERS = {"babi": make_babi, "gsm8k": make_gsm8k, "snips": make_snips, "clinc": make_clinc}
+MAKERS = {"babi": make_babi, "stepgame": make_stepgame, "gsm8k": make_gsm8k, "snips": make_snips, "clinc": make_clinc}
 
 
 def main() -> None:
@@ -184,6 +273,7 @@ def main() -> None:
     parser.add_argument("only", nargs="?", choices=MAKERS, help="build this data set alone")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data", help="default: examples/data")
     parser.add_argument("--babi-source", default=BABI_URL, help="URL or path of the tasks_1-20_v1-2 tar archive")
+    parser.add_argument("--stepgame-source", default=STEPGAME_URL, help="URL or path of CompleteVersion/clean")
     parser.add_argument("--gsm8k-source", default=GSM8K_URL, help="URL or path of the folder grade_school_math/data")
     parser.add_argument("--snips-source", default=SNIPS_URL, help="URL or path of 2017-06-custom-intent-engines")
     parser.add_argument("--clinc-source", default=CLINC_URL, help="URL or path of data_full.json")

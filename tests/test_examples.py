@@ -39,8 +39,8 @@ def make_data(monkeypatch):
     spec = importlib.util.spec_from_file_location("make_data", ROOT / "examples" / "make_data.py")
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
-    script.BABI_TEST_ROWS = 1
-    script.BABI_UNUSED_ROWS = 0
+    script.BABI_TEST_ROWS = script.STEPGAME_TEST_ROWS = 1
+    script.BABI_UNUSED_ROWS = script.STEPGAME_UNUSED_ROWS = 0
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["make_data.py", *arguments, "--out", "data"])
@@ -81,6 +81,31 @@ def test_babi_has_each_short_question_once_where_the_examples_look_for_it(make_d
         assert (
             answers.select("answer", pl.col("traces").list.first()).rows() == train.select("answer", "reasoning").rows()
         )
+
+
+def test_stepgame_gets_the_path_between_its_agents_as_a_trace(make_data, tmp_path):
+    def problem(story, one, other, label):
+        return {"story": story, "question": f"Where is {one} from {other}?", "label": label}
+
+    by_hops = {
+        1: [
+            problem(["A is over B."], "B", "A", "below"),
+            problem(["C is west of D."], "C", "D", "left"),
+            problem(["A is placed at the bottom of B."], "A", "B", "above"),
+        ],
+        2: [problem(["E is over F.", "F is placed at the bottom of G."], "E", "F", "above")],
+        3: [problem(["Z is west of Q.", "X is over Y.", "Y is west of Z."], "Z", "X", "lower-right")],
+    }
+    for hops, problems in by_hops.items():
+        for part in ("train", "test"):
+            (tmp_path / f"qa{hops}_{part}.json").write_text(json.dumps(dict(enumerate(problems))))
+
+    make_data("stepgame", "--stepgame-source", str(tmp_path))
+    assert sorted(pl.read_parquet("data/stepgame/*.parquet").select("reasoning", "answer", "hops").rows()) == [
+        ("B below A (0,-1).", "below", 1),
+        ("C left D (-1,0).", "left", 1),
+        ("Z right Y (1,0). Y below X (1,-1).", "lower-right", 3),
+    ]
 
 
 def test_gsm8k_is_downloaded_and_its_solutions_become_graded_rows(make_data, tmp_path):
