@@ -202,3 +202,8 @@ def test_training_needs_no_foreach_kernels_which_a_mac_lacks(tiny_lm, tmp_path, 
 def test_cudnn_attention_is_off_on_cuda():
     with hardware.attention_kernels(torch.device("cuda")):
         assert not torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_no_kernel_is_fetched_from_the_hub(tiny_lm):
+    """By default, transformers would download and run some on a GPU."""
+    assert not student_of(tiny_lm).network.module.use_kernels

@@ -24,13 +24,13 @@ transformers.logging.disable_progress_bar()
 
 
 def load_pretrained(name: str, revision: str | None, device_name: str, dtype_name: str = "auto") -> tuple[Any, Any]:
-    """A model and its tokenizer. Only safetensors are read, and none of the repository's code runs."""
+    """A model and its tokenizer. Only safetensors are read, and no code from the Hub runs: not its kernels either."""
     device = pick_device(device_name)
     dtype = pick_dtype(device, dtype_name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         module = transformers.AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, trust_remote_code=False, use_safetensors=True, dtype=dtype
+            name, revision=revision, trust_remote_code=False, use_safetensors=True, dtype=dtype, use_kernels=False
         )
     except (OSError, ValueError) as error:
         raise InputError(
