@@ -22,7 +22,7 @@ def unpack(name, home):
     return json.loads((home / "results.json").read_text())
 
 
-@pytest.fixture(params=["1-interrupted", "2"])
+@pytest.fixture(params=["1-interrupted", "2", "3"])
 def stored(home, request):
     return unpack(request.param, home)
 
@@ -43,7 +43,7 @@ def run_again(name, home, *overrides):
     return run(Run.open(name).config, HERE, f"prompts.path={home / 'prompts' / name}.jsonl", *overrides)
 
 
-@pytest.mark.parametrize("archive", ["1", "1-interrupted", "2"])
+@pytest.mark.parametrize("archive", ["1", "1-interrupted", "2", "3"])
 def test_each_run_opens_as_it_was_and_passes_its_audit(archive, home):
     for name, expected in unpack(archive, home).items():
         found = autotune.load(name).result.as_dict()  # which may have gained fields
