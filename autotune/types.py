@@ -120,6 +120,7 @@ class TrainingRun:
     seed: int
     scratch: Path  # survives an interruption: checkpoints go here
     progress: Progress = silent
+    answers: Sequence[Example] = ()  # a second task, to be shown once: prompts that ask for the bare answer
 
 
 @dataclass(frozen=True)

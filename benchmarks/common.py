@@ -27,6 +27,7 @@ IMAGES = ROOT / "docs" / "img"
 COMMAND = [sys.executable, "-P", "-m", "autotune.cli"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Settings = dict[str, Any]
+QUICK_RECIPE = {"passes": 2, "retries": 8, "gold_answers": False}  # for the benchmarks that are not about the recipe
 
 
 def options(parts: Iterable[str] = (), **numbers: tuple[int, str]) -> argparse.Namespace:
@@ -65,10 +66,15 @@ def addition(method: str, epsilon: float, seed: int) -> Settings:
     return {"name": f"addition-{method}-{seed}", "method": method, "epsilon": epsilon, "seed": seed, **problem}
 
 
-def babi(data: Path, name: str, **changes: Any) -> Settings:
+def pretrained(data: Path, data_set: str, name: str, **changes: Any) -> Settings:
     student = {"kind": "huggingface", "model": SMOL, "max_new_tokens": 48}
-    prompts = {"path": str(data / "babi" / "train.parquet")}
+    prompts = {"path": str(data / data_set / "train.parquet")}
     return {"name": name, "prompts": prompts, "teacher": {"kind": "recorded"}, "student": student} | changes
+
+
+def babi(data: Path, name: str, **changes: Any) -> Settings:
+    config = pretrained(data, "babi", name, **changes)
+    return config | {"student": config["student"] | QUICK_RECIPE}
 
 
 def run(config: Settings) -> Result:

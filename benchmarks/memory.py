@@ -22,7 +22,8 @@ from autotune.students.adapters import layers_to_adapt
 from autotune.students.fast.lora import fuse_lora_layers
 from autotune.students.huggingface import HuggingFaceStudent
 from autotune.students.network import Network
-from autotune.students.training import EncodedExample, Trainer
+from autotune.students.recipe import EncodedExample
+from autotune.students.training import Trainer
 from autotune.students.traits import Traits
 from autotune.types import TrainingRun
 from benchmarks.common import show
@@ -89,7 +90,7 @@ def peak_gib(name: str, dtype: torch.dtype, checkpointing: Any = "auto") -> tupl
         patch("autotune.students.training.CHECKPOINT_SECONDS", math.inf),
         live,
     ):
-        trainer.fit([example], TrainingRun([], None, 0, Path(scratch)))
+        trainer.fit([example], [], TrainingRun([], None, 0, Path(scratch)))
     return weights / 2**30, live.peak / 2**30
 
 

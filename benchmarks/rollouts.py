@@ -7,8 +7,8 @@ import autotune
 from autotune.results.result import Result
 from autotune.results.wording import percent
 from benchmarks.boosted import SEEDS, n_certified
-from benchmarks.common import Settings, automaton, babi, in_parallel, median, median_and_range, options, run, show
-from benchmarks.grading import error_on
+from benchmarks.common import Settings, automaton, in_parallel, median, median_and_range, options, pretrained, run, show
+from benchmarks.grading import grade
 
 METHODS = ("counterexample", "uniform")
 BUDGETS = {"counterexample": 666, "uniform": 2000}
@@ -34,7 +34,7 @@ def on_the_automaton(jobs: int) -> None:
 
 def from_self(data: Path, method: str, seed: int) -> Settings:
     """As examples/babi-self.toml has it."""
-    config = babi(data, f"self-{method}-{seed}", method=method, seed=seed, epsilon=0.15, teacher=None)
+    config = pretrained(data, "babi", f"self-{method}-{seed}", method=method, seed=seed, epsilon=0.15, teacher=None)
     student = config["student"] | {"template": "{prompt}\nAnswer in one word.", "max_new_tokens": 12}
     reference = {"kind": "self", "rollouts": 8}
     return config | {"student": student, "reference": reference, "budget": {"rollouts": BUDGETS[method]}}
@@ -42,7 +42,7 @@ def from_self(data: Path, method: str, seed: int) -> Settings:
 
 def run_and_grade(config: Settings, data: Path) -> tuple[Result, float]:
     result = run(config)
-    return result, error_on(autotune.load(result.path).predictor, data / "babi" / "test.parquet")
+    return result, grade(autotune.load(result.path).predictor, data / "babi" / "test.parquet").error
 
 
 def on_babi(data: Path, jobs: int) -> None:

@@ -17,7 +17,7 @@ from autotune.method.thresholds import curve
 from autotune.results.wording import at_most, percent
 from autotune.steps.shards import in_chunks
 from autotune.types import Bools, Evidence, Prompt, silent
-from benchmarks.common import SMOL, Settings, babi, options, run, show
+from benchmarks.common import QUICK_RECIPE, SMOL, Settings, babi, options, run, show
 
 EPSILON = 0.05
 
@@ -27,7 +27,7 @@ def clinc(data: Path, name: str) -> Settings:
         "name": name,
         "prompts": {"path": str(data / "clinc" / "train.csv"), "prompt": "text", "answer": "intent"},
         "teacher": {"kind": "answers"},
-        "student": {"kind": "huggingface", "model": SMOL, "max_new_tokens": 16},
+        "student": {"kind": "huggingface", "model": SMOL, "max_new_tokens": 16} | QUICK_RECIPE,
     }
 
 

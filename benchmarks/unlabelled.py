@@ -17,7 +17,7 @@ import polars as pl
 import autotune
 from autotune.results.result import Result
 from autotune.results.wording import percent
-from benchmarks.common import ROOT, SMOL, WORK, Settings, in_parallel, options, run, show
+from benchmarks.common import QUICK_RECIPE, ROOT, SMOL, WORK, Settings, in_parallel, options, run, show
 
 N_LABELLED = 1500
 BUDGETS = {"counterexample": 1000, "uniform": 2000}
@@ -32,7 +32,9 @@ class Student(NamedTuple):
 
 STUDENTS = {
     "linear": Student({"kind": "python", "class": "benchmarks.linear_student:Linear"}, range(10, 15), None),
-    "pretrained": Student({"kind": "huggingface", "model": SMOL, "max_new_tokens": 16}, range(10, 11), 1500),
+    "pretrained": Student(
+        {"kind": "huggingface", "model": SMOL, "max_new_tokens": 16} | QUICK_RECIPE, range(10, 11), 1500
+    ),
 }
 
 

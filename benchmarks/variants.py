@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 _METHOD, _TRANSFORMER = "curricula.growing.Counterexample", "students.transformer.TransformerStudent"
 VARIANTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "gold answers": lambda: {"curricula.growing.Uniform.learns_gold": True},
+    "trusting gold": lambda: {f"{_METHOD}.doubts_gold": lambda *_: False},
     "no retries": lambda: {f"{_TRANSFORMER}.retries": 0},
     "8 retries": lambda: {"students.table.TableStudent.retries": 8},
     "double quotas": lambda: {f"{_METHOD}.quota": lambda _, history, n: max(history.configured.first_quota, n // 8)},

@@ -23,7 +23,7 @@ from autotune.storage import tables
 from autotune.storage.deltas import BLOCK_ROWS, Delta, Rows, Table
 from autotune.storage.schemas import STORED_NAMES, TABLES
 
-FORMAT = 3
+FORMAT = 4
 SEAL = "seal.json"
 KINDS: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 _WITH_DELTAS = ("edition", "look", "scored", "calibrated", "thresholdscored")  # their tables may be stored as changes

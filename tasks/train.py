@@ -26,6 +26,7 @@ def train(plan: Plan, shards: Shards, student: Student, examples: TrainingSet, s
         seed=draws.key(seed, "train", plan.round),
         scratch=shards.scratch,
         progress=shards.progress,
+        answers=examples.answers(),
     )
     (draft / "model").mkdir()
     result = student.train(training_run, draft / "model")

@@ -58,6 +58,9 @@ class Invariants(StepCheck):
                 self._edition(record)
             case Plan():
                 self.require_fields("rounds must be numbered in order", round=len(self.run.history.rounds))
+                gold, n_labelled = record.gold_positions, self.run.history.edition.n_labelled
+                is_in_pool = not gold or 0 <= gold.start < gold.stop <= n_labelled
+                require(is_in_pool, "record", "only the pool's gold answers may be learned")
             case Ranked():
                 self._ranked()
             case Sampled():

@@ -17,7 +17,7 @@ from autotune.method.bounds import lower_bound, upper_bound
 from autotune.method.records import Trained
 from autotune.predictor import Prediction, Predictor
 from autotune.prompts.distinct import check_golds
-from autotune.prompts.enlarging import used_prompts
+from autotune.prompts.enlarging import learned_gold, used_prompts
 from autotune.prompts.identifiers import canonical_ids, digest_of, hashes, text_ids
 from autotune.prompts.sheet import Sheet
 from autotune.results.wording import at_most, percent, printable, table
@@ -193,7 +193,9 @@ def _trained_on(run: Run) -> pl.Series:
     """In any spelling, by any of the run's models."""
     steps = [step for (_, kind), step in run.by_round.items() if kind is Trained]
     keys = {key for step in steps for key in step.table("examples", "key")["key"]}
-    return canonical_ids(pl.Series([tables.pack(run.trace_set.inputs[key])[0] for key in keys], dtype=pl.String), True)
+    with_trace = pl.Series([tables.pack(run.trace_set.inputs[key])[0] for key in keys], dtype=pl.String)
+    with_gold = (rows["prompt"] for edition in range(len(run.editions)) for rows in learned_gold(run, edition))
+    return canonical_ids(pl.concat([with_trace, *with_gold]), True)
 
 
 def _record(tuned: Tuned, evaluation: Evaluation, track: bool) -> bool:

@@ -11,6 +11,7 @@ from autotune.commands.preview import Preview, preview
 from autotune.components import Components
 from autotune.config import Config
 from autotune.config.loading import ConfigSource, Overrides, load_config
+from autotune.curricula import gold_answers
 from autotune.curricula.growing import SHORTLIST
 from autotune.errors import HiddenReasoningError, InputError
 from autotune.method import certificate
@@ -75,10 +76,11 @@ def _estimate(loaded: Config, pilot: int) -> Estimate:
     expected = forecast(history) if history.rounds and components.curriculum.can_tighten else None
     least, most = _traces(components, history, expected)
     rate = _screening_rate(components, prompts)
-    # Rough: screening grows with 1/epsilon, and learning a trace costs about ten rollouts, after its retries.
+    # Rough: screening grows with 1/epsilon, and showing the student an example costs about two rollouts.
     rollouts = (
         min(edition.n_pool, 100 / loaded.epsilon) * 3
-        + (10 + loaded.student.retries_or(components.student.retries)) * min(most, edition.n_pool)
+        + (2 * _showings_a_trace(components) + loaded.student.retries_or(components.student.retries))
+        * min(most, edition.n_pool)
         + SHORTLIST * min(most, edition.n_unlabelled)
         + 5 * edition.n_validation
         + edition.n_certificate
@@ -208,3 +210,11 @@ def _pilot(run: Run, components: Components, prompts: Sequence[Prompt], notes: l
         "n_hidden": sum(reply.hidden_tokens > 0 for _, reply in arrived),
         "replies": rows,
     }
+
+
+def _showings_a_trace(components: Components) -> int:
+    """Roughly: its passes, as many for earlier traces, and the gold answers that go with it."""
+    config = components.config
+    if not config.student.is_pretrained or config.source.is_the_student:
+        return 5
+    return 16 + (gold_answers.ANSWERS_A_TRACE if components.curriculum.learns_gold else 0)

@@ -28,6 +28,10 @@ class StudentConfig(Section):
     def retries_or(self, default: int) -> int:
         return default if self.retries is None else self.retries
 
+    @property
+    def learns_gold_answers(self) -> bool:
+        return False
+
     @abstractmethod
     def build(self, components: Components) -> Student: ...
 
@@ -91,16 +95,24 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     """The `/v1` URL of a vLLM server to roll the student out on; see docs/operating.md."""
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
+    gold_answers: bool = True
+    """With `counterexample` and a teacher, also learn the pool's gold answers: this saves traces, and takes time."""
+
+    @property
+    def learns_gold_answers(self) -> bool:
+        return self.gold_answers
 
     def build(self, components: Components) -> Student:
         with without_collecting():
             from autotune.students.huggingface import HuggingFaceStudent
 
         # A student that writes its own traces has to be asked for an answer that the verifier can read.
-        default = components.default_template if components.config.source.is_the_student else None
+        teaches_itself = components.config.source.is_the_student
+        default = components.default_template if teaches_itself else None
         pinned = {"revision": components.identities["student"], "template": self.template or default}
         day = components.identities.get("date")
-        return HuggingFaceStudent(self.model_copy(update=pinned), date.fromisoformat(day) if day else None)
+        today = date.fromisoformat(day) if day else None
+        return HuggingFaceStudent(self.model_copy(update=pinned), today, teaches_itself)
 
     @property
     def runs_outside_code(self) -> bool:

@@ -26,6 +26,11 @@ class Curriculum(ABC):
         """With `self`, whether the untrained student's first try at a prompt is its greedy reply."""
         return False
 
+    @property
+    def learns_gold(self) -> bool:
+        """Whether the student also learns the pool's gold answers, as a second task."""
+        return False
+
     @abstractmethod
     def next(self, history: History) -> Move:
         """Another round. To end the run, return `certificate.conclude`, which looks first and then stops."""

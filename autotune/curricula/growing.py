@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
+from autotune.curricula import gold_answers, wrong_gold
 from autotune.curricula.base import Curriculum, Move, affordable, shard_size, source_stop
 from autotune.method import allocation, certificate
 from autotune.method.bounds import standard_error
@@ -15,7 +16,7 @@ from autotune.method.history import History, Round
 from autotune.method.records import UNTRAINED, Configured, Plan, StopReason
 
 PLATEAU_FLOOR = 1000  # traces, before which a student may simply be a late learner
-SHORTLIST = 8  # unlabelled prompts that are scored for each that is bought
+SHORTLIST = 8  # prompts that are scored by confidence for each that is bought
 TEACHER_CHECKS = 100  # labelled prompts on which a teacher is measured, before its traces are taken on trust
 BATCH_QUOTA = 128  # the least, with the Batch API
 
@@ -61,6 +62,9 @@ class Uniform(Curriculum):
 
     def max_tries(self, history: History) -> int | None:
         return None
+
+    def doubts_gold(self, history: History) -> bool:
+        return False
 
     def quota(self, history: History, n_asked: int) -> int:
         return max(history.configured.first_quota // 2, 1, math.ceil(n_asked * self.growth))
@@ -128,9 +132,10 @@ class Uniform(Curriculum):
             quota = max(quota, n_asked, BATCH_QUOTA)
         if self.config.weak_size and not n_asked:
             quota = self.config.weak_size
-        judges, retries = self.judges(history), self.retries(history)
+        judges, retries, doubts_gold = self.judges(history), self.retries(history), self.doubts_gold(history)
         quota = quota if retries else affordable(history, quota)  # retries leave only a part of it to buy
         error = next(r.measured.error for r in reversed(history.rounds) if not judges or r.members == judges)
+        gold = gold_answers.next_positions(history, quota) if self.learns_gold else range(0)
         return replace(
             plan,
             quota=quota,
@@ -139,7 +144,10 @@ class Uniform(Curriculum):
             judges=judges,
             accept=(1.0, 0.0) if judges else (1.0,),
             retries=retries,
-            shortlist=SHORTLIST if judges and history.edition.n_unlabelled else 1,
+            shortlist=SHORTLIST if doubts_gold or (judges and history.edition.n_unlabelled) else 1,
+            doubts_gold=doubts_gold,
+            gold_start=gold.start,
+            n_gold=len(gold),
             max_tries=self.max_tries(history),
         )
 
@@ -207,6 +215,16 @@ class Counterexample(Uniform):
         if source.is_the_student:
             return allocation.tries_for_student(1 - last.measured.error)
         return None if source.log_floor is None else allocation.tries_for_reference(math.exp(-source.log_floor))
+
+    @property
+    def learns_gold(self) -> bool:
+        """A `python` verifier's gold may be anything, such as tests, and need not be a reply."""
+        config = self.config
+        has_answers = config.prompts is not None and not config.verifier.function
+        return config.student.learns_gold_answers and has_answers and config.source.role == "teacher"
+
+    def doubts_gold(self, history: History) -> bool:
+        return wrong_gold.doubts_gold(history)
 
     def retries(self, history: History) -> int:
         """A right answer may be luck: so only once the student is mostly right, and only while it keeps improving."""

@@ -21,6 +21,7 @@ FREE_KEYS = (
     "verifier.timeout",
     "verifier.database",  # what it holds is compared
     "student.retries",
+    "student.gold_answers",
     "student.device",
     "student.dtype",
     "student.server",

@@ -16,7 +16,7 @@ import numpy as np
 
 from autotune.method.batch import PromptBatch, Replies
 from autotune.method.voting import GreedyRule, Rule, mixture
-from autotune.types import Bools, Floats, Texts
+from autotune.types import Bools, Floats, Ints, Texts
 
 N_SAMPLES = 16
 
@@ -30,29 +30,33 @@ def answer_with_confidence(batch: PromptBatch, rule: Rule, members: Sequence[int
     """The members' vote on each prompt, and its score. Greedy replies are taken from `batch.known`, or put there."""
     if not isinstance(rule, GreedyRule):
         vote = rule.vote(batch, members)
-        return Answered(vote, _agreement_of_samples(batch, members, vote.answers))
-    scores = {model: _score(batch, model) for model in dict.fromkeys(members)}
+        return Answered(vote, _agreement_of_samples(batch, members, batch.all_rows, vote.answers))
+    scores = {}
+    for model in dict.fromkeys(members):  # which take turns in memory
+        batch.known[model] = batch.greedy(model, batch.all_rows)
+        scores[model] = greedy_confidence(batch, model, batch.all_rows)
     vote, total = rule.vote(batch, members), np.zeros(len(batch.prompts))
     for model, n_votes in Counter(members).items():
         total += n_votes * scores[model] * _agree(batch, batch.known[model].answers, vote.answers)
     return Answered(vote, total / len(members))
 
 
-def _score(batch: PromptBatch, model: int) -> Floats:
-    replies = batch.known[model] = batch.greedy(model, batch.all_rows)
+def greedy_confidence(batch: PromptBatch, model: int, rows: Ints) -> Floats:
+    """One model's score for its greedy reply to each of these prompts."""
+    replies = batch.greedy(model, rows)
     match batch.models(model).evidence:
         case "probability" if replies.log_probs is not None:
             return np.exp(replies.log_probs).clip(max=1)
         case "probability":
-            inputs = [prompt.input for prompt in batch.prompts]
+            inputs = [batch.prompts[row].input for row in rows]
             return np.exp(batch.models(model).log_probs(inputs, replies.texts.tolist()))
         case "samples":
-            return _agreement_of_samples(batch, [model], replies.answers)
-    return np.ones(len(batch.prompts))
+            return _agreement_of_samples(batch, [model], rows, replies.answers)
+    return np.ones(len(rows))
 
 
-def _agreement_of_samples(batch: PromptBatch, members: Sequence[int], answers: Texts) -> Floats:
-    samples = mixture(batch, members, batch.all_rows, np.arange(N_SAMPLES), "confidence")
+def _agreement_of_samples(batch: PromptBatch, members: Sequence[int], rows: Ints, answers: Texts) -> Floats:
+    samples = mixture(batch, members, rows, np.arange(N_SAMPLES), "confidence")
     return _agree(batch, samples.answers, answers.repeat(N_SAMPLES)).reshape(-1, N_SAMPLES).mean(1)
 
 

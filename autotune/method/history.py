@@ -41,6 +41,11 @@ class Round:
     def members(self) -> tuple[int, ...]:
         return (*self.plan.voters, self.trained.model)
 
+    @property
+    def n_gold(self) -> int:
+        """Gold answers that were learned: none, if the round found no trace to train on."""
+        return self.plan.n_gold if self.trained.n_examples else 0
+
 
 @dataclass(frozen=True)
 class Certificate:

@@ -102,8 +102,15 @@ class Plan:
     min_wrong: int = 0  # and this many prompts have failed
     retries: int = 0  # samples of the last judge on each accepted prompt, before the source is asked
     max_tries: int | None = None  # a prompt that the source fails so often in this round is put off
-    shortlist: int = 1  # unlabelled prompts to score for each that is accepted, the least sure first
+    shortlist: int = 1  # prompts to score by confidence for each that is accepted, the least sure first
+    doubts_gold: bool = False  # failures that the last judge is sure of are shortlisted, as unlabelled prompts are
+    gold_start: int = 0  # learn the gold answers of `n_gold` prompts from this position of the pool
+    n_gold: int = 0
     checks_teacher: bool = False  # ask about labelled prompts, owned or not, to measure how often the teacher is wrong
+
+    @property
+    def gold_positions(self) -> range:
+        return range(self.gold_start, self.gold_start + self.n_gold)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The threshold stays above every prompt that was ever screened or trained on: tak
 not bought would take the easy ones.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -23,6 +24,7 @@ from autotune.prompts.same_questions import user_turns
 from autotune.prompts.spill import PromptTable, Texts
 from autotune.prompts.unlabelled import learned_turns
 from autotune.storage import tables
+from autotune.storage.deltas import BLOCK_ROWS
 from autotune.storage.run import Run
 
 
@@ -44,7 +46,7 @@ def enlargement(
 
 
 def used_prompts(run: Run) -> pl.DataFrame:
-    """The `canonical_id` and `unit` of all that the run has screened, or has been given traces for."""
+    """The `canonical_id` and `unit` of all that the run has screened, learned from, or been given traces for."""
     used = [pl.DataFrame(schema={"canonical_id": pl.UInt64, "unit": pl.UInt64})]
     if run.history.total("n_unverified"):
         learned = learned_turns(run.trace_set, run.history.edition.ignores_spelling)
@@ -55,12 +57,21 @@ def used_prompts(run: Run) -> pl.DataFrame:
         is_labelled = pl.col("position") % edition.n_pool < edition.n_labelled
         screened = tables.concat("ranks", ranks).filter(is_labelled)["id"].unique().implode()
         in_pool = (rows.filter(pl.col("id").is_in(screened)) for rows in step.stored("pool").blocks()) if ranks else ()
-        for rows in chain(step.stored("owned").blocks(), in_pool):
+        for rows in chain(step.stored("owned").blocks(), in_pool, learned_gold(run, number)):
             ids = canonical_ids(rows["prompt"], edition.ignores_spelling)
             used.append(pl.DataFrame({"canonical_id": ids, "unit": rows["unit"]}))
         chats = (identified(rows.filter("is_chat"), edition.ignores_spelling) for rows in step.stored("owned").blocks())
         used.append(user_turns(chats, edition.ignores_spelling).select(canonical_id="turn", unit="turn"))
     return pl.concat(used)
+
+
+def learned_gold(run: Run, edition: int) -> Iterator[pl.DataFrame]:
+    """The rows of one edition's pool whose gold answers were learned."""
+    plans = [round.plan for round in run.history.rounds if round.n_gold and round.plan.edition == edition]
+    positions = np.array([position for plan in plans for position in plan.gold_positions], np.int64)
+    blocks, places = np.divmod(positions, BLOCK_ROWS)
+    for block in np.unique(blocks):
+        yield run.editions[edition].stored("pool").block(int(block))[places[blocks == block]]
 
 
 def _reopened(run: Run, edition: Edition) -> NewEdition:

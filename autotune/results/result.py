@@ -79,6 +79,7 @@ class Result:
     n_prompts: int = 0
     prompts_digest: str | None = None
     n_owned: int = 0
+    n_gold: int = 0
     n_unlabelled: int = 0
     n_unverified: int = 0
     teacher_error: float | None = None
@@ -155,6 +156,7 @@ def from_record(run: Run) -> Result:
         eta=totals["n_uncovered"] / n_tried if n_tried else None,
         n_too_long=next((r.trained.n_too_long for r in reversed(history.rounds) if r.trained.n_examples), 0),
         n_solved=int(history.total("n_solved")),
+        n_gold=sum(round.n_gold for round in history.rounds),
         n_unconfirmed=int(history.total("n_unconfirmed")) + len(unconfirmed),
         usd_unconfirmed=history.total("usd_unconfirmed") + math.fsum(unconfirmed),
         usd_account=totals["usd"],

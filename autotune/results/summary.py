@@ -80,6 +80,7 @@ def costs(result: Result) -> list[tuple[str, str]]:
             result.n_teacher_checked and (result.n_unlabelled or result.n_unverified),
         ),
         ("the student's own", f"{result.n_solved:,}, from trying failures again", result.n_solved),
+        ("gold answers", f"{result.n_gold:,} learned beside the traces", result.n_gold),
         ("traces you owned", f"{result.n_owned:,}", result.n_owned),
         (
             "reference rollouts",

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import polars as pl
 
+from autotune.protocols import Verifier
 from autotune.sources.trace_set import TraceSet
 from autotune.storage import tables
-from autotune.types import Example
+from autotune.types import Example, Prompt, as_messages
+
+BARE_ANSWER = "{prompt}\nAnswer only."
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,16 @@ class TrainingSet:
     table: pl.DataFrame  # empty if training would only repeat itself
     trace_set: TraceSet
     base_folder: Callable[[], Path | None]  # of the model to start from; checking its files takes time
+    answers: Callable[[], list[Example]]  # the second task; reading its prompts does too
 
     def as_examples(self) -> list[Example]:
         inputs, traces_of = self.trace_set.inputs, self.trace_set.traces_of
         return [Example(inputs[key], traces_of(key), weight, fresh) for key, weight, fresh in self.table.iter_rows()]
+
+
+def bare_answer(prompt: Prompt, verifier: Verifier) -> Example:
+    """The prompt is worded apart, so that the student still reasons when it is asked plainly."""
+    return Example(as_messages(prompt.input, BARE_ANSWER), (verifier.statement(prompt.answer or ""),))
 
 
 def every_trace(keys: Sequence[int], seen: Collection[int], train_more: bool) -> pl.DataFrame:

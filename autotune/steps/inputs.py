@@ -22,7 +22,7 @@ from autotune.method.records import (
     Trained,
 )
 from autotune.problems.base import Side
-from autotune.steps.examples import TrainingSet, every_trace, phase_sample
+from autotune.steps.examples import TrainingSet, bare_answer, every_trace, phase_sample
 from autotune.steps.measuring import Validation
 from autotune.steps.output import StepOutput
 from autotune.steps.querying import Wanted
@@ -30,6 +30,7 @@ from autotune.steps.workbench import Workbench
 from autotune.storage import tables
 from autotune.storage.journal import Step
 from autotune.storage.run import Run
+from autotune.types import Example
 
 
 def workbench_of(run: Run) -> Workbench:
@@ -79,7 +80,12 @@ def to_train(run: Run, plan: Plan) -> TrainingSet:
     else:
         selections = [run.by_round[round, Sampled].table("selected") for round in range(plan.since, plan.round + 1)]
         table = phase_sample(selections, run.trace_set, seen, plan.train_more)
-    return TrainingSet(table, run.trace_set, partial(run.model_folder, plan.base))
+    return TrainingSet(table, run.trace_set, partial(run.model_folder, plan.base), partial(_answers_of, run, plan))
+
+
+def _answers_of(run: Run, plan: Plan) -> list[Example]:
+    prompts = run.prompts("pool").take(plan.gold_positions) if plan.n_gold else []
+    return [bare_answer(prompt, run.components.verifier) for prompt in prompts]
 
 
 def usable_keys(run: Run) -> list[int]:

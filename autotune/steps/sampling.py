@@ -9,6 +9,8 @@ from autotune.method.records import Plan, Sampled
 from autotune.steps.output import StepOutput
 from autotune.steps.workbench import total
 
+SURE = 0.9  # the confidence from which a failure may well be the gold answer's
+
 
 @dataclass
 class Acceptor:
@@ -17,7 +19,7 @@ class Acceptor:
     seed: int
     plan: Plan
     seen: set[int] = field(default_factory=set)
-    n_accepted: int = 0  # toward the quota: a shortlist of unlabelled prompts counts as one
+    n_accepted: int = 0  # toward the quota: a shortlist counts as one
     _n_places: int = 0
 
     def __call__(self, ranks: pl.DataFrame) -> pl.DataFrame:
@@ -27,7 +29,8 @@ class Acceptor:
             is_new = pl.Series([key not in self.seen for key in chosen["key"]], dtype=pl.Boolean)
             chosen = chosen.filter(pl.col("key").is_first_distinct() & is_new)
             self.seen.update(chosen["key"])
-        places = chosen["confidence"].is_null().cast(pl.Int64) * (self.plan.shortlist - 1) + 1
+        is_shortlisted = (chosen["confidence"] >= (SURE if self.plan.doubts_gold else 0)).fill_null(False)
+        places = (~is_shortlisted).cast(pl.Int64) * (self.plan.shortlist - 1) + 1
         is_in_time = self._n_places + places.cum_sum() - places < self.plan.quota * self.plan.shortlist
         self._n_places += int(places.sum())
         self.n_accepted = self._n_places // self.plan.shortlist
@@ -35,7 +38,7 @@ class Acceptor:
 
 
 def accept(seed: int, plan: Plan, ranks: pl.DataFrame) -> pl.DataFrame:
-    """Up to the quota, in the pool's order. Of the unlabelled, the least sure."""
+    """Up to the quota, in the pool's order. Of those that have a confidence, the least sure."""
     chosen = Acceptor(seed, plan)(ranks).sort("confidence", nulls_last=False, maintain_order=True).head(plan.quota)
     return chosen.sort("position").select("position", "id", "key")
 

@@ -9,7 +9,7 @@ import polars as pl
 
 from autotune.errors import AutoTuneError
 from autotune.method.batch import PromptBatch
-from autotune.method.confidence import answer_with_confidence
+from autotune.method.confidence import answer_with_confidence, greedy_confidence
 from autotune.method.ranking import acceptance_draws, rank_lazily
 from autotune.method.records import Plan, Ranked
 from autotune.sources.source import FEW_FAULTS
@@ -61,7 +61,10 @@ def _by_gold(workbench: Workbench, plan: Plan, prompts: list[Prompt], positions:
             f"The verifier gave no verdict on {n_faults} of {len(prompts)} of the student's answers: "
             f"{batch.verifier.fault}. Raise verifier.timeout, or have it return False for answers that take too long."
         )
-    return _table(batch, positions, consulted=consulted, rank=ranks)
+    confidence = np.full(len(prompts), np.nan)
+    if plan.doubts_gold and len(failures := np.flatnonzero(ranks == 0)):
+        confidence[failures] = greedy_confidence(batch, plan.judges[-1], failures)
+    return _table(batch, positions, consulted=consulted, rank=ranks, confidence=pl.Series(confidence, nan_to_null=True))
 
 
 def _by_confidence(workbench: Workbench, plan: Plan, prompts: list[Prompt], positions: Ints) -> pl.DataFrame:

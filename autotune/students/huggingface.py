@@ -20,7 +20,7 @@ from autotune.students.codec import ANY_DAY, Codec, Format1Codec
 from autotune.students.hardware import is_out_of_memory
 from autotune.students.language_model import LanguageModel, load_pretrained
 from autotune.students.neural import NeuralStudent
-from autotune.students.training import Recipe
+from autotune.students.recipe import Recipe
 from autotune.students.usage import usage_code
 from autotune.types import Prompt, TrainingRun
 
@@ -29,6 +29,7 @@ THINKING_MAX_NEW_TOKENS = 8192
 
 class HuggingFaceStudent(NeuralStudent):
     first_quota = 128
+    retries = 0  # nearly half of the traces that they find reach their answer by wrong reasoning
     untrained_max_new_tokens = 512
     recipe = Recipe(
         learning_rate=1e-3,
@@ -36,12 +37,13 @@ class HuggingFaceStudent(NeuralStudent):
         weight_decay=0.0,
         batch_size=8,
         passes=2,
+        passes_if_few=8,
         min_steps=16,
         fitted_loss=0.5,
         fitted_token_loss=0.5,
     )
 
-    def __init__(self, settings: HuggingFaceConfig, today: date | None = ANY_DAY) -> None:
+    def __init__(self, settings: HuggingFaceConfig, today: date | None = ANY_DAY, teaches_itself: bool = False) -> None:
         """`today` is the date that the chat template states. It is None in a run that version 0.1 began."""
         module, tokenizer = load_pretrained(settings.model, settings.revision, settings.device, settings.dtype)
         if not settings.learning_rate:  # wider models want smaller steps
@@ -53,6 +55,8 @@ class HuggingFaceStudent(NeuralStudent):
         else:
             codec = Format1Codec(tokenizer, stops, settings.template)
         super().__init__(settings, module, codec)
+        if teaches_itself:  # its own traces are cheap, and some are lucky
+            self.recipe = replace(self.recipe, passes_if_few=0)
         self.name = settings.model
         self.revision = None if Path(settings.model).is_absolute() else settings.revision  # a folder's is a digest
         self.lora_rank = settings.lora_rank

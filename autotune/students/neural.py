@@ -17,10 +17,11 @@ from autotune.errors import AutoTuneError, InputError
 from autotune.students.codec import Codec
 from autotune.students.language_model import LanguageModel
 from autotune.students.network import Network
-from autotune.students.training import EncodedExample, Recipe, TooLargeError, Trainer
+from autotune.students.recipe import EncodedExample, Recipe
+from autotune.students.training import TooLargeError, Trainer
 from autotune.students.trial import ExpectedLengths
 from autotune.students.usage import greedy_config, usage_code
-from autotune.types import Prompt, TrainingResult, TrainingRun
+from autotune.types import Example, Prompt, TrainingResult, TrainingRun
 
 _LIMITS = "limits.json"
 _DEFAULT_CONTEXT_LENGTH = 2**17  # where neither the config nor the model gives one
@@ -43,7 +44,7 @@ class NeuralStudent(ABC):
         chosen = {"learning_rate", "passes", "batch_size", "gradient_checkpointing"}
         self.recipe = replace(self.recipe, **settings.model_dump(include=chosen, exclude_none=True))
         if settings.passes:  # exactly so many, however few the traces
-            self.recipe = replace(self.recipe, min_steps=0)
+            self.recipe = replace(self.recipe, passes_if_few=0, min_steps=0)
         self._loaded_folder: Path | None = None
         self._is_loaded = True  # the network holds the weights of `_loaded_folder`
 
@@ -70,7 +71,7 @@ class NeuralStudent(ABC):
         )
 
     def train(self, training_run: TrainingRun, folder: Path) -> TrainingResult:
-        examples = self._encode(training_run)
+        examples = self._encode(training_run.examples)
         if not examples:
             raise AutoTuneError(
                 f"All {len(training_run.examples)} examples are longer than the student's context of "
@@ -90,7 +91,7 @@ class NeuralStudent(ABC):
         if is_new_run:  # one that has begun cannot change its context
             lengths.require_that_most_fit()
         warnings, example = lengths.warnings(is_limit_known=max_trace_tokens is not None), lengths.longest_example()
-        one_step = replace(self.recipe, passes=1, min_steps=0)
+        one_step = replace(self.recipe, passes=1, passes_if_few=0, min_steps=0)
         try:
             self._fit([example], one_step, TrainingRun([], start=None, seed=0, scratch=folder), folder)
         except TooLargeError as error:
@@ -123,10 +124,11 @@ class NeuralStudent(ABC):
     def _fit(
         self, examples: Sequence[EncodedExample], recipe: Recipe, training_run: TrainingRun, folder: Path
     ) -> TrainingResult:
+        answers = self._encode(training_run.answers)
         self.unload()
         with self.trainable(training_run, folder):
             try:
-                learned = Trainer(self.network, recipe).fit(examples, training_run)
+                learned = Trainer(self.network, recipe).fit(examples, answers, training_run)
             finally:
                 self.network.module.zero_grad()
         longest = max(len(target) for example in examples for target in example.targets)
@@ -147,14 +149,12 @@ class NeuralStudent(ABC):
             self._is_loaded = True
         return self.network
 
-    def _encode(self, training_run: TrainingRun) -> list[EncodedExample]:
+    def _encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         """Targets that do not fit in the context are left out, and so is an example with none that fits."""
-        prompts = self.codec.prompts([example.input for example in training_run.examples])
-        all_targets = iter(
-            self.codec.targets([target for example in training_run.examples for target in example.targets])
-        )
+        prompts = self.codec.prompts([example.input for example in examples])
+        all_targets = iter(self.codec.targets([target for example in examples for target in example.targets]))
         encoded = []
-        for prompt, example in zip(prompts, training_run.examples, strict=True):
+        for prompt, example in zip(prompts, examples, strict=True):
             targets = islice(all_targets, len(example.targets))
             fitting = [target for target in targets if len(prompt) + len(target) <= self.context_length]
             if fitting:

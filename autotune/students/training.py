@@ -4,8 +4,6 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,94 +14,16 @@ from autotune.students.checkpoint import load_checkpoint, save_checkpoint
 from autotune.students.hardware import is_out_of_memory, release_memory
 from autotune.students.memory import gradient_checkpointing
 from autotune.students.network import Network
-from autotune.students.tokens import Tokens, batches_by_tokens
-from autotune.types import Ints, TrainingResult, TrainingRun
+from autotune.students.recipe import EncodedExample, Recipe, mean_target_length, plan_steps
+from autotune.students.tokens import batches_by_tokens
+from autotune.types import TrainingResult, TrainingRun
 
 CHECKPOINT_SECONDS = 30.0
-MAX_REPLAY_RATIO = 4  # earlier examples for each showing of a fresh one
-SHORT_TRACE_TOKENS = 64  # up to this length, a student can learn to write a trace word for word
 MAX_ACTIVATION_BYTES = 3 * 2**30  # a forward pass that would keep more is checkpointed, by default
 
 
 class TooLargeError(AutoTuneError):
     """One example does not fit in the device's memory."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """A kind of student's hyperparameters."""
-
-    learning_rate: float
-    warm_start_lr_factor: float  # scales that rate when training on from an earlier model
-    weight_decay: float
-    batch_size: int
-    passes: int  # over the fresh examples; earlier ones are replayed among them
-    min_steps: int
-    fitted_loss: float  # nats a trace, below which more training on the same traces gains little
-    fitted_token_loss: float  # and for a long trace, nats a token: its wording cannot all be foreseen
-    full_rate_examples: float = math.inf  # with more examples than this, the rate and the decay fall
-    gradient_checkpointing: bool | Literal["auto"] = "auto"
-
-    def is_fitted(self, loss: float, n_tokens: float) -> bool:
-        """For a mean loss on traces of a mean length."""
-        return loss <= max(self.fitted_loss, self.fitted_token_loss * (n_tokens - SHORT_TRACE_TOKENS))
-
-
-class EncodedExample(NamedTuple):
-    """An `Example` in tokens."""
-
-    prompt: Tokens
-    targets: list[Tokens]
-    weight: float
-    fresh: bool
-
-    @property
-    def n_tokens(self) -> int:
-        return sum(len(self.prompt) + len(target) for target in self.targets)
-
-
-def plan_batches(examples: Sequence[EncodedExample], recipe: Recipe, seed: int) -> list[list[int]]:
-    """Each step's examples, by index. The cost follows the fresh ones, so a run's total stays linear in its traces."""
-    rng = np.random.default_rng(seed)
-    is_fresh = np.array([example.fresh for example in examples])
-    fresh, earlier = np.flatnonzero(is_fresh), np.flatnonzero(~is_fresh)
-
-    n_fresh = recipe.passes * len(fresh)
-    n_replayed = _n_replayed(n_fresh, len(earlier), recipe.passes)
-    n_filler = max(0, recipe.min_steps * recipe.batch_size - n_fresh - n_replayed)
-    streams = [
-        _shuffled_passes(fresh, n_fresh, rng),
-        _shuffled_passes(earlier, n_replayed, rng),
-        _shuffled_passes(np.arange(len(examples)), n_filler, rng),
-    ]
-    # Spread each stream evenly over the training run, so that an example's showings lie far apart.
-    times = np.concatenate([np.linspace(0, 1, len(stream), endpoint=False) for stream in streams])
-    order = np.concatenate(streams)[np.argsort(times, kind="stable")].tolist()
-    return [order[i : i + recipe.batch_size] for i in range(0, len(order), recipe.batch_size)]
-
-
-def _n_replayed(n_fresh: int, n_earlier: int, passes: int) -> int:
-    """How many showings of earlier examples go with `n_fresh` showings of fresh ones."""
-    if n_fresh == 0:
-        return n_earlier
-    # Failures are a skewed sample, and a training run that is half failures unlearns as much as it teaches.
-    wanted = max(n_fresh, min(n_earlier, MAX_REPLAY_RATIO * n_fresh))
-    return min(wanted, passes * n_earlier)
-
-
-def _shuffled_passes(indices: Ints, count: int, rng: np.random.Generator) -> Ints:
-    """`count` of the indices, from one shuffle after another."""
-    if count == 0:
-        return np.zeros(0, np.int64)
-    passes = [rng.permutation(indices) for _ in range(math.ceil(count / len(indices)))]
-    return np.concatenate(passes)[:count]
-
-
-def _lr_schedule(step: int, n_steps: int) -> float:
-    """The share of the peak rate: a linear warm-up, then a linear decay."""
-    # Adam starts each training run afresh, and its first steps are full-sized whatever the gradient.
-    warm_up = max(4, n_steps // 20)
-    return min((step + 1) / warm_up, (n_steps - step) / max(1, n_steps - warm_up + 1))
 
 
 class Trainer:
@@ -118,8 +38,10 @@ class Trainer:
         self.checkpointing = recipe.gradient_checkpointing  # turned on when it first does
         self.losses: list[float] = []  # nats a trace, for each step taken
 
-    def fit(self, examples: Sequence[EncodedExample], training_run: TrainingRun) -> TrainingResult:
-        batches = plan_batches(examples, self.recipe, training_run.seed)
+    def fit(
+        self, examples: Sequence[EncodedExample], answers: Sequence[EncodedExample], training_run: TrainingRun
+    ) -> TrainingResult:
+        steps = plan_steps(examples, answers, self.recipe, training_run.seed, is_warm=training_run.start is not None)
         checkpoint = training_run.scratch / "checkpoint.bin"
         state = load_checkpoint(checkpoint)
         if state is not None and self._is_of_these_parameters(state):
@@ -128,21 +50,19 @@ class Trainer:
         # Large steps and strong decay keep a few examples from being memorised. Among many, they drown the rare ones.
         damping = math.sqrt(min(1, self.recipe.full_rate_examples / len(examples)))
         peak_lr = self.recipe.learning_rate * damping
-        if training_run.start:
-            peak_lr *= self.recipe.warm_start_lr_factor
         [param_group] = self.optimizer.param_groups
         param_group["weight_decay"] = self.recipe.weight_decay * damping
 
         saved_at = time.monotonic()
-        for step in range(len(self.losses), len(batches)):
-            param_group["lr"] = peak_lr * _lr_schedule(step, len(batches))
+        for step in range(len(self.losses), len(steps)):
+            param_group["lr"] = peak_lr * steps[step].lr_factor
             torch.manual_seed((training_run.seed + step) % 2**63)  # for each step, so that a resumed run draws the same
-            self._step([examples[i] for i in batches[step]])
+            self._step(steps[step].batch)
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 save_checkpoint(checkpoint, self._state())
                 saved_at = time.monotonic()
-            training_run.progress(step + 1, len(batches))
-        return self._summary(examples, len(batches))
+            training_run.progress(step + 1, len(steps))
+        return self._summary(examples, len(steps))
 
     def _summary(self, examples: Sequence[EncodedExample], n_steps: int) -> TrainingResult:
         last_fifth = self.losses[-max(1, n_steps // 5) :]
@@ -150,8 +70,8 @@ class Trainer:
         note = ""
         if self.micro_batch_tokens < self.network.micro_batch_tokens:
             note = f"batches were cut to {self.micro_batch_tokens} tokens to fit in memory"
-        n_tokens = float(np.mean([len(example.targets[0]) for example in examples]))
-        return TrainingResult(loss=loss, steps=n_steps, fitted=self.recipe.is_fitted(loss, n_tokens), note=note)
+        fitted = self.recipe.is_fitted(loss, mean_target_length(examples))
+        return TrainingResult(loss=loss, steps=n_steps, fitted=fitted, note=note)
 
     def _step(self, batch: list[EncodedExample]) -> None:
         loss = self._backward_within_memory(sorted(batch))  # sorted, like prompts share their prefixes

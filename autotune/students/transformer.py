@@ -13,7 +13,7 @@ from autotune.config.students import TransformerConfig
 from autotune.students.codec import Codec
 from autotune.students.hardware import pick_device
 from autotune.students.neural import NeuralStudent
-from autotune.students.training import Recipe
+from autotune.students.recipe import Recipe
 from autotune.types import TrainingRun, with_answer
 
 _WEIGHTS = "model.safetensors"

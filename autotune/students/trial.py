@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.errors import InputError
 from autotune.students.codec import Codec
-from autotune.students.training import EncodedExample
+from autotune.students.recipe import EncodedExample
 from autotune.types import Prompt
 
 MIN_TRACE_TOKENS = 32  # a prompt that leaves less room than this leaves none for reasoning

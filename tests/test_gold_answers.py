@@ -1,0 +1,134 @@
+"""A pretrained student learns the pool's gold answers beside its traces, and wrong gold is seldom paid for."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import toy
+from helpers import automaton, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autotune
+from autotune.config.students import PythonConfig
+from autotune.prompts.enlarging import used_prompts
+from autotune.steps.examples import bare_answer
+from autotune.storage.run import Run
+from autotune.students.huggingface import HuggingFaceStudent
+from autotune.students.python import PythonStudent
+from autotune.students.recipe import EncodedExample, plan_steps
+from autotune.types import Prompt
+from autotune.verifiers.simple import Exact
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """The toy student stands in for a pretrained one. Gives the questions whose bare answers it is shown."""
+    questions, train = [], PythonStudent.train
+
+    def watching(self, training_run, folder):
+        for example in training_run.answers:
+            question = example.input[0]["content"].removesuffix("\nAnswer only.")
+            assert example.targets == (f"Answer: {toy.number_of(question)}",)
+            questions.append(question)
+        return train(self, training_run, folder)
+
+    monkeypatch.setattr(PythonConfig, "learns_gold_answers", True)
+    monkeypatch.setattr(PythonStudent, "train", watching)
+    return questions
+
+
+def side(result, name):
+    return Run.open(result.path).editions[-1].table(name)["prompt"].to_list()
+
+
+def test_each_gold_answer_is_learned_once_and_none_is_held_out(prompts, shown):
+    result = run(toy.config(prompts))
+    assert result.certified and "gold answers" in repr(result)
+    assert len(shown) == result.n_gold > 16 * toy.Memory.first_quota
+    assert shown == side(result, "pool")[: len(shown)]
+    assert autotune.audit(result.path).failures == []
+
+
+def test_learned_answers_stay_out_of_an_enlarged_certificate_and_leave_room_for_it(prompts, shown):
+    toy.write(prompts, toy.rows(6000))
+    config = toy.config(prompts, student={"kind": "python", "class": "toy:Dunce"}, weak_size=400, phases=1)
+    before = run(config, "epsilon=0.4")
+    assert before.n_gold > before.n_student and before.n_gold < len(side(before, "pool"))
+    assert used_prompts(Run.open(before.path))["canonical_id"].n_unique() >= before.n_gold
+    after = run(config, "epsilon=0.03")
+    assert after.n_holdout > before.n_holdout
+    assert not set(shown) & {*side(after, "certificate"), *side(after, "validation")}
+    assert autotune.audit(after.path).failures == []
+
+
+def test_evaluate_counts_a_learned_answer_as_trained_on(prompts, shown):
+    result = run(toy.config(prompts))
+    assert autotune.evaluate(result.path, prompts, track=False).trained_on.n == len({*shown, *toy.Memory.trained_on})
+
+
+def test_an_unlabelled_prompt_has_no_answer_to_learn(prompts, shown):
+    toy.write(prompts, toy.rows(600))
+    logs = toy.write("logs.jsonl", [{"question": row["question"]} for row in toy.rows(2000, start=10_000)])
+    teacher = {"kind": "python", "function": "toy:teacher"}
+    run(toy.config(prompts, teacher=teacher, weak_size=64, split={"certificate": 100}), f"prompts.unlabelled={logs}")
+    assert shown and set(shown) <= {row["question"] for row in toy.rows(600)}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"method": "uniform"},
+        {"method": "autotune"},
+        {"verifier": {"kind": "python", "function": "toy:check"}},
+        {"teacher": None, "reference": {"kind": "python", "function": "toy:teacher"}},
+    ],
+)
+def test_baselines_references_and_a_users_verifier_learn_no_gold(prompts, shown, change):
+    assert run(toy.config(prompts, epsilon=0.2, **change)).n_gold == 0 == len(shown)
+
+
+def test_a_chat_keeps_its_turns_and_is_asked_in_the_last():
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is {x} odd?"}]
+    example = bare_answer(Prompt(0, 0, chat, "yes"), Exact())
+    assert example.input == [chat[0], {"role": "user", "content": "Is {x} odd?\nAnswer only."}]
+    assert chat[1]["content"] == "Is {x} odd?"
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(16, 3000), st.integers(0, 300), st.integers(0, 500))
+def test_traces_are_used_up_and_training_ends_on_them(n_fresh, n_earlier, n_answers):
+    traces = [EncodedExample([i], [[1] * 12], 1.0, i < n_fresh) for i in range(n_fresh + n_earlier)]
+    answers = [EncodedExample([-1 - i], [[1] * 4], 1.0, True) for i in range(n_answers)]
+    steps = plan_steps(traces, answers, HuggingFaceStudent.recipe, 0, is_warm=False)
+    showings = [example for step in steps for example in step.batch]
+    counts = Counter(example.prompt[0] for example in showings)
+    [passes] = {counts[i] for i in range(n_fresh)}
+    assert passes == 8 if n_fresh <= 512 else passes == 2 if n_fresh > 1365 else 2 < passes < 8
+    assert all(counts[-1 - i] == 1 for i in range(n_answers))
+    assert all(example.weight == (3 if example.prompt[0] < 0 else 1) for example in showings)
+    assert all(example.prompt[0] >= 0 for example in showings[-(passes * n_fresh // 2) :])
+    assert all(0 < step.lr_factor <= 1 for step in steps)
+
+
+def test_a_real_model_trains_on_them_unless_told_not_to(prompts, tiny_lm, monkeypatch):
+    monkeypatch.setattr(HuggingFaceStudent, "recipe", replace(HuggingFaceStudent.recipe, fitted_loss=1e9))
+    student = {"kind": "huggingface", "model": str(tiny_lm), "max_new_tokens": 4}
+    config = toy.config(prompts, student=student, weak_size=16, split={"validation": 8, "certificate": 8}, epsilon=0.5)
+    assert run(config, "budget.traces=16").n_gold == 16 * 16
+    result = run(config, "budget.traces=32", "student.gold_answers=false")
+    rounds = Run.open(result.path).history.rounds
+    assert [(round.n_gold, round.trained.steps) for round in rounds[1:]] == [(256, (256 + 8 * 16) // 8), (0, 32)]
+
+
+def test_a_sure_failure_waits_once_the_teacher_disputes_gold(monkeypatch):
+    config = automaton(epsilon=0.1, seed=3) | {"problem": {"name": "automaton", "mislabelled": 0.05}}
+    doubting = run(config)
+    assert autotune.audit(doubting.path, replay=500).failures == []
+    monkeypatch.setattr("autotune.curricula.wrong_gold.MOST_DISPUTED", 1)
+    trusting = run(config, "name=trusting")
+    assert doubting.certified and doubting.n_uncovered < 0.6 * trusting.n_uncovered
+
+
+def test_gold_that_the_teacher_agrees_with_is_not_doubted():
+    assert not any(round.plan.doubts_gold for round in Run.open(run(automaton()).path).history.rounds)
