@@ -62,7 +62,7 @@ class NeuralConfig(StudentConfig):
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """The peak learning rate. The default suits the kind."""
     passes: Count | None = None
-    """Over the new traces in each round. The default suits the kind, and makes more passes over very few traces."""
+    """Over the new traces in each round. The default suits the kind, and makes more passes over fewer traces."""
     batch_size: Count | None = None
     """Traces in a training step. It does not affect memory. The default suits the kind."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
