@@ -39,6 +39,7 @@ class Point(NamedTuple):
 
     n_traces: int
     n_gold: int
+    n_steps: int  # of training
     seconds: float
     error: float
     soundness: float | None
@@ -60,15 +61,16 @@ def curve(config: Settings) -> list[Point]:
     if not (folder := runs_folder() / config["name"]).exists():
         return []
     run, points = Run.open(folder), []
-    rounds, n_traces, n_gold, seconds = iter(run.history.rounds), 0, 0, 0.0
+    rounds, n_traces, n_gold, n_steps, seconds = iter(run.history.rounds), 0, 0, 0, 0.0
     for step in run.journal.steps:
         seconds += step.seconds
         if isinstance(step.record, Measured):
             round = next(rounds)
             n_traces, n_gold = n_traces + round.queried.n_cot, n_gold + round.n_gold
+            n_steps += round.trained.steps
             if round.trained.n_examples:
                 counts = (0, n_traces) if config["method"] == "answer-only" else (n_traces, n_gold)
-                points.append(Point(*counts, seconds, *_graded(run, round.trained.model, config)))
+                points.append(Point(*counts, n_steps, seconds, *_graded(run, round.trained.model, config)))
     return points
 
 
@@ -85,11 +87,16 @@ def _graded(run: Run, model: int, config: Settings) -> Grade:
 
 def show_curves(title: str, curves: Mapping[str, list[Point]]) -> None:
     lines = [
-        (name, f"{p.n_traces:,}", f"{p.n_gold:,}", f"{p.seconds:,.0f}", percent(p.error), percent(p.soundness))
+        (
+            name,
+            *(f"{n:,.0f}" for n in (p.n_traces, p.n_gold, p.n_steps, p.seconds)),
+            percent(p.error),
+            percent(p.soundness),
+        )
         for name, points in curves.items()
         for p in points
     ]
-    show(title, ["method", "traces", "gold answers", "seconds", "test error", "sound"], lines)
+    show(title, ["method", "traces", "gold answers", "training steps", "seconds", "test error", "sound"], lines)
 
 
 def show_savings(title: str, curves: Mapping[str, list[Point]], errors: Sequence[float]) -> None:

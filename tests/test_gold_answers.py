@@ -50,16 +50,27 @@ def test_each_gold_answer_is_learned_once_and_none_is_held_out(prompts, shown):
     assert autotune.audit(result.path).failures == []
 
 
-def test_learned_answers_stay_out_of_an_enlarged_certificate_and_leave_room_for_it(prompts, shown):
-    toy.write(prompts, toy.rows(6000))
+@pytest.mark.parametrize("grouping", [(), ("prompts.group=family",)])
+def test_learned_answers_stay_out_of_an_enlarged_certificate_and_leave_room_for_it(prompts, shown, grouping):
+    toy.write(prompts, [row | {"family": f"f{i // 2}"} for i, row in enumerate(toy.rows(9000))])
     config = toy.config(prompts, student={"kind": "python", "class": "toy:Dunce"}, weak_size=400, phases=1)
-    before = run(config, "epsilon=0.4")
+    before = run(config, "epsilon=0.4", *grouping)
     assert before.n_gold > before.n_student and before.n_gold < len(side(before, "pool"))
     assert used_prompts(Run.open(before.path))["canonical_id"].n_unique() >= before.n_gold
-    after = run(config, "epsilon=0.03")
+    after = run(config, "epsilon=0.03", *grouping)
     assert after.n_holdout > before.n_holdout
     assert not set(shown) & {*side(after, "certificate"), *side(after, "validation")}
     assert autotune.audit(after.path).failures == []
+
+
+def test_neither_a_round_without_traces_nor_an_enlargement_moves_the_place_in_the_pool(prompts, shown):
+    toy.write(prompts, toy.rows(12_000))
+    config = toy.config(prompts, teacher={"kind": "python", "function": "toy:always_wrong"}, epsilon=0.1)
+    assert run(config).n_gold == 0
+    before = run(config, "teacher.function=toy:teacher")
+    after = run(config, "teacher.function=toy:teacher", "epsilon=0.02")
+    assert after.n_holdout > before.n_holdout and after.n_gold > before.n_gold
+    assert shown == side(after, "pool")[: after.n_gold]
 
 
 def test_evaluate_counts_a_learned_answer_as_trained_on(prompts, shown):
@@ -108,6 +119,7 @@ def test_traces_are_used_up_and_training_ends_on_them(n_fresh, n_earlier, n_answ
     assert all(counts[-1 - i] == 1 for i in range(n_answers))
     assert all(example.weight == (3 if example.prompt[0] < 0 else 1) for example in showings)
     assert all(example.prompt[0] >= 0 for example in showings[-(passes * n_fresh // 2) :])
+    assert all(example.prompt[0] >= 0 for step in steps if step.is_closing for example in step.batch)
     assert all(0 < step.lr_factor <= 1 for step in steps)
 
 

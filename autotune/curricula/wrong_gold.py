@@ -11,13 +11,14 @@ MOST_DISPUTED = 1 / 4  # the share of those that may differ from gold
 
 
 def doubts_gold(history: History) -> bool:
-    """Once begun, this lasts as long as the teacher does: its success hides what called for it."""
+    """Once begun, this lasts until the config or the prompts change: its success hides what called for it."""
     if history.config.source.role != "teacher" or not history.configured.has_confidence or history.edition.n_unlabelled:
         return False
-    rounds, n_disputed, n_answers = history.rounds[history.replaced_at :], 0, 0
-    if any(round.plan.doubts_gold for round in rounds):
+    planned_since = history.rounds[history.changed_at + 1 :]  # the round before these may have been in hand
+    if any(round.plan.doubts_gold for round in planned_since):
         return True
-    for round in reversed(rounds):
+    n_disputed = n_answers = 0
+    for round in reversed(history.rounds[history.replaced_at :]):
         n_disputed, n_answers = n_disputed + round.queried.n_first_wrong, n_answers + round.queried.n_first_answers
         if n_answers >= MIN_ANSWERS:
             return n_disputed > MOST_DISPUTED * n_answers

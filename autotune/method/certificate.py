@@ -34,14 +34,10 @@ def held_out_sizes(config: Config) -> tuple[int, int]:
     )
 
 
-def can_enlarge(config: Config) -> bool:
-    return config.prompts is not None and not config.prompts.holdout and not config.split.certificate
-
-
 def enlarged_size(config: Config, edition: Edition, level: float, n_spare: int) -> int:
     """How many certificate prompts to have, if `n_spare` prompts of the pool have never been used."""
     size = edition.n_certificate
-    if not can_enlarge(config):
+    if config.prompts is None or config.prompts.holdout or config.split.certificate:
         return size
     most = min(held_out_sizes(config)[1], size + n_spare)
     if upper_bound(0, size, level) > config.epsilon >= upper_bound(0, most, level):

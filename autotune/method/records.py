@@ -66,6 +66,7 @@ class Edition:
     ignores_spelling: bool = False  # the split keeps a prompt's spellings together; a run keeps what it began with
     n_unscorable: int = 0  # units that belong to the certificate side, and were on another: they count as wrong
     n_unlabelled: int = 0  # the last of the pool's prompts, which have no gold answer
+    n_unreserved: int = field(default=0, compare=False)  # the first of the pool's, which no enlargement can take
     n_set_aside: int = field(default=0, compare=False)  # bad rows that a schedule's firing went on without
     layout: str = field(default="", compare=False)  # JSON: what the file's columns were taken to mean
 

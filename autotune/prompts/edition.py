@@ -119,6 +119,7 @@ def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition 
         labelled = asked().filter(pl.col("canonical_id").is_in(taken.implode()))
         taken = pl.concat([taken, asking_any(labelled, texts.restored(logs), ignores_spelling)])
     unlabelled = usable_in_order(logs, taken, thresholds, config.seed, known)
+    n_unreserved = split.n_unreserved(sets["pool"])
     sets["pool"] = pl.concat([sets["pool"], unlabelled], how="diagonal")
     fingerprint = fingerprint_of(sets, owned)
     if before and before.n_unscorable == n_unscorable:
@@ -140,6 +141,7 @@ def _from_files(components: Components, sheet: Sheet, run: Run, before: Edition 
         ignores_spelling=ignores_spelling,
         n_unscorable=n_unscorable,
         n_unlabelled=len(unlabelled),
+        n_unreserved=n_unreserved,
         layout=sheet.layout.as_json(),
         n_set_aside=len(sheet.set_aside.faults) if sheet.set_aside else 0,
     )

@@ -89,6 +89,11 @@ def reserve_last(pool: pl.DataFrame) -> pl.DataFrame:
     return pool[np.argsort(np.maximum(split_draws(pool["unit"]), 1 - RESERVE_SHARE), kind="stable")]
 
 
+def n_unreserved(pool: pl.DataFrame) -> int:
+    """The rows that `reserve_last` puts ahead of the reserve."""
+    return int((split_draws(pool["unit"]) <= 1 - RESERVE_SHARE).sum())
+
+
 def in_order(rows: pl.DataFrame, key: int, known: pl.Series | None = None) -> pl.DataFrame:
     """Shuffled by a keyed draw, with the rows that are not `known` first."""
     rows = rows[np.argsort(draws.mix(rows["text_id"].to_numpy(), key), kind="stable")]

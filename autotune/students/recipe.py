@@ -55,6 +55,7 @@ class EncodedExample(NamedTuple):
 class TrainingStep(NamedTuple):
     batch: list[EncodedExample]
     lr_factor: float  # of the peak rate
+    is_closing: bool = True  # it comes after the last bare answer, so its loss is that of traces
 
 
 def plan_steps(
@@ -73,8 +74,10 @@ def plan_steps(
     weight = mean_target_length(examples) / mean_target_length(answers)  # so that an answer counts as much as a trace
     weighted = [answers[i]._replace(weight=weight) for i in rng.permutation(len(answers))]
     half = len(traces) // 2
-    mixed = _interleaved(traces[:half], weighted)
-    return _steps(mixed, recipe, lr_factor) + _steps(traces[half:], recipe, recipe.warm_start_lr_factor)
+    mixed = _steps(_interleaved(traces[:half], weighted), recipe, lr_factor)
+    return [step._replace(is_closing=False) for step in mixed] + _steps(
+        traces[half:], recipe, recipe.warm_start_lr_factor
+    )
 
 
 def mean_target_length(examples: Sequence[EncodedExample]) -> float:

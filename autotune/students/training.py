@@ -14,7 +14,7 @@ from autotune.students.checkpoint import load_checkpoint, save_checkpoint
 from autotune.students.hardware import is_out_of_memory, release_memory
 from autotune.students.memory import gradient_checkpointing
 from autotune.students.network import Network
-from autotune.students.recipe import EncodedExample, Recipe, mean_target_length, plan_steps
+from autotune.students.recipe import EncodedExample, Recipe, TrainingStep, mean_target_length, plan_steps
 from autotune.students.tokens import batches_by_tokens
 from autotune.types import TrainingResult, TrainingRun
 
@@ -62,16 +62,16 @@ class Trainer:
                 save_checkpoint(checkpoint, self._state())
                 saved_at = time.monotonic()
             training_run.progress(step + 1, len(steps))
-        return self._summary(examples, len(steps))
+        return self._summary(examples, steps)
 
-    def _summary(self, examples: Sequence[EncodedExample], n_steps: int) -> TrainingResult:
-        last_fifth = self.losses[-max(1, n_steps // 5) :]
+    def _summary(self, examples: Sequence[EncodedExample], steps: Sequence[TrainingStep]) -> TrainingResult:
+        last_fifth = self.losses[-max(1, sum(step.is_closing for step in steps) // 5) :]
         loss = float(np.mean(last_fifth))
         note = ""
         if self.micro_batch_tokens < self.network.micro_batch_tokens:
             note = f"batches were cut to {self.micro_batch_tokens} tokens to fit in memory"
         fitted = self.recipe.is_fitted(loss, mean_target_length(examples))
-        return TrainingResult(loss=loss, steps=n_steps, fitted=fitted, note=note)
+        return TrainingResult(loss=loss, steps=len(steps), fitted=fitted, note=note)
 
     def _step(self, batch: list[EncodedExample]) -> None:
         loss = self._backward_within_memory(sorted(batch))  # sorted, like prompts share their prefixes
