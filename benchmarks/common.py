@@ -27,7 +27,7 @@ IMAGES = ROOT / "docs" / "img"
 COMMAND = [sys.executable, "-P", "-m", "autotune.cli"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Settings = dict[str, Any]
-QUICK_RECIPE = {"passes": 2, "retries": 8, "gold_answers": False}  # for the benchmarks that are not about the recipe
+QUICK_RECIPE = {"passes": 2, "retries": 8}  # for the benchmarks that are not about the recipe
 
 
 def options(parts: Iterable[str] = (), **numbers: tuple[int, str]) -> argparse.Namespace:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from benchmarks.common import IMAGES, WORK, Settings, in_parallel, options, pret
 from benchmarks.grading import Grade, grade
 from benchmarks.variants import varied
 
-OURS, BASELINE = "counterexample", "uniform"
-CONTENDERS = (OURS, BASELINE, "uniform, gold answers", "answer-only")
+BASELINE = "uniform"
+OURS = {"counterexample": plots.GREEN, "counterexample, gold answers": plots.BLUE}  # with their colours
+CONTENDERS = (*OURS, BASELINE, "uniform, gold answers", "answer-only")
 SEEDS = (11, 12)  # the defaults were chosen on 10
 EPSILON = 0.1
 
@@ -53,6 +55,7 @@ def config_of(data: Path, data_set: str, contender: str, seed: int) -> Settings:
         config["student"] |= {"passes": 1}
     elif most := DATA_SETS[data_set].most_traces:
         config["budget"] = {"traces": most}
+    config["student"] |= {"gold_answers": bool(variant)}  # a baseline heeds this only with its variant in force
     return varied(config, variant)
 
 
@@ -102,14 +105,14 @@ def show_curves(title: str, curves: Mapping[str, list[Point]]) -> None:
 def show_savings(title: str, curves: Mapping[str, list[Point]], errors: Sequence[float]) -> None:
     """Each method's first model that has the error."""
     lines = []
-    for error in (*errors, *(point.error for point in curves[BASELINE][-1:])):
-        ours, theirs = (next((p for p in curves[name] if p.error <= error), None) for name in (OURS, BASELINE))
+    for name, error in product(OURS, (*errors, *(point.error for point in curves[BASELINE][-1:]))):
+        ours, theirs = (next((p for p in curves[own] if p.error <= error), None) for own in (name, BASELINE))
         if ours and theirs:
             ratios = f"{theirs.n_traces / ours.n_traces:.1f}", f"{ours.seconds / theirs.seconds:.2f}"
-            lines.append((percent(error), *ratios, f"{percent(ours.soundness)} and {percent(theirs.soundness)}"))
+            lines.append((name, percent(error), *ratios, f"{percent(ours.soundness)} and {percent(theirs.soundness)}"))
         else:
-            lines.append((percent(error), "not reached by both", "", ""))
-    show(title, ["test error", "times fewer traces", "times the seconds", "sound, ours and theirs"], lines)
+            lines.append((name, percent(error), "not reached by both", "", ""))
+    show(title, ["method", "test error", "times fewer traces", "times the seconds", "sound, ours and theirs"], lines)
 
 
 def show_certificates(title: str, configs: Mapping[str, Settings]) -> None:
@@ -124,10 +127,10 @@ def show_certificates(title: str, configs: Mapping[str, Settings]) -> None:
 
 def plot(data_set: str, by_seed: Sequence[Mapping[str, list[Point]]]) -> None:
     axes = plots.canvas("teacher traces", "test error", (6.4, 4.0))
-    for name in (OURS, BASELINE):
-        for i, points in enumerate(curves[name] for curves in by_seed):
+    for name, colour in (OURS | {BASELINE: plots.RED}).items():
+        for i, points in enumerate(curves[name] for curves in by_seed if curves[name]):
             traces, errors = [p.n_traces for p in points], [p.error for p in points]
-            axes.plot(traces, errors, "o-", color=plots.COLOURS[name], label=None if i else name)
+            axes.plot(traces, errors, "o-", color=colour, label=None if i else name)
     axes.set(xlim=(0, None), ylim=(0, None))
     axes.yaxis.set_major_formatter(lambda value, _: percent(value))
     axes.legend(frameon=False)

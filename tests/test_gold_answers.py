@@ -123,12 +123,12 @@ def test_traces_are_used_up_and_training_ends_on_them(n_fresh, n_earlier, n_answ
     assert all(0 < step.lr_factor <= 1 for step in steps)
 
 
-def test_a_real_model_trains_on_them_unless_told_not_to(prompts, tiny_lm, monkeypatch):
+def test_a_real_model_trains_on_them_for_as_long_as_it_is_told_to(prompts, tiny_lm, monkeypatch):
     monkeypatch.setattr(HuggingFaceStudent, "recipe", replace(HuggingFaceStudent.recipe, fitted_loss=1e9))
     student = {"kind": "huggingface", "model": str(tiny_lm), "max_new_tokens": 4}
     config = toy.config(prompts, student=student, weak_size=16, split={"validation": 8, "certificate": 8}, epsilon=0.5)
-    assert run(config, "budget.traces=16").n_gold == 16 * 16
-    result = run(config, "budget.traces=32", "student.gold_answers=false")
+    assert run(config, "budget.traces=16", "student.gold_answers=true").n_gold == 16 * 16
+    result = run(config, "budget.traces=32")
     rounds = Run.open(result.path).history.rounds
     assert [(round.n_gold, round.trained.steps) for round in rounds[1:]] == [(256, (256 + 8 * 16) // 8), (0, 32)]
 

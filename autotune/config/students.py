@@ -95,8 +95,8 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     """The `/v1` URL of a vLLM server to roll the student out on; see docs/operating.md."""
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
-    gold_answers: bool = True
-    """With `counterexample` and a teacher, also learn the pool's gold answers: this saves traces, and takes time."""
+    gold_answers: bool = False
+    """Also learn the pool's gold answers. That takes fewer traces to the same error, and the reasoning is less sound."""
 
     @property
     def learns_gold_answers(self) -> bool:
