@@ -35,7 +35,7 @@ benchmark-speed: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory
 
 benchmark-savings: .venv/installed
-	$(BIN)/python -m benchmarks.savings
+	$(BIN)/python -m benchmarks.savings --data $(DATA)
 	$(BIN)/python -m benchmarks.ablation
 	$(BIN)/python -m benchmarks.forecast
 	$(BIN)/python -m benchmarks.pretrained --data $(DATA)

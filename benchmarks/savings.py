@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from autotune.commands import plots
@@ -13,6 +14,7 @@ from benchmarks.common import (
     Settings,
     addition,
     automaton,
+    babi,
     in_parallel,
     median,
     median_and_range,
@@ -37,7 +39,12 @@ def capped(traces: int, *arguments: object, **problem: float) -> Settings:
     return config | {"name": f"{config['name']}-at{traces}", "budget": {"traces": traces}}
 
 
-def rows() -> dict[str, Row]:
+def pretrained(data: Path, method: str, epsilon: float, seed: int) -> Settings:
+    split = {"validation": 500, "certificate": 800}  # so that the runs can be tightened as far as 5%
+    return babi(data, f"babi-{method}-{seed}", method=method, epsilon=epsilon, seed=seed, split=split)
+
+
+def rows(data: Path) -> dict[str, Row]:
     five = range(10, 15)
     return {
         "automaton-1": Row(five, [0.01], automaton),
@@ -47,6 +54,7 @@ def rows() -> dict[str, Row]:
         "mislabelled": Row(five, [0.1], partial(automaton, mislabelled=0.05)),
         "mislabelled-1": Row(five, [0.01], partial(capped, 1000, mislabelled=0.05)),
         "addition": Row(range(10, 13), [0.01, 0.002], addition, ["gentle recipe"]),
+        "babi-retries": Row(range(10, 11), [0.1], partial(pretrained, data)),
     }
 
 
@@ -85,9 +93,9 @@ def report(name: str, groups: dict[str, list[Result]]) -> list[Result]:
 
 
 def main() -> None:
-    arguments = options(rows())
+    arguments = options(rows(Path()))
     for name in arguments.only:
-        row = rows()[name]
+        row = rows(arguments.data)[name]
         found = measure(row, arguments.jobs)
         for i in range(len(row.epsilons)):
             results = report(name, {contender: [run[i] for run in runs] for contender, runs in found.items()})
