@@ -72,7 +72,7 @@ def plan_steps(
     if not answers:
         return _steps(traces, recipe, lr_factor)
     weight = mean_target_length(examples) / mean_target_length(answers)  # so that an answer counts as much as a trace
-    weighted = [answers[i]._replace(weight=weight) for i in rng.permutation(len(answers))]
+    weighted = [answers[i]._replace(weight=weight) for i in rng.permutation(len(answers)).tolist()]
     half = len(traces) // 2
     mixed = _steps(_interleaved(traces[:half], weighted), recipe, lr_factor)
     return [step._replace(is_closing=False) for step in mixed] + _steps(
