@@ -188,7 +188,7 @@ class Speed:
     def training(self) -> Rows:
         peer, train = self._trl()
         short, long = self._short_examples(), self.long.rows()
-        self.student.recipe = replace(self.student.recipe, passes_if_few=0, min_steps=0)
+        self.student.recipe = self.student.recipe.with_exactly(passes=2)
         for name, examples, unseen in (("short", short[:16], short[-16:]), ("long", long[:8], long[-8:])):
             with tempfile.TemporaryDirectory() as scratch:
                 mine, other = Path(scratch, "ours"), Path(scratch, "theirs")

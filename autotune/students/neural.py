@@ -43,8 +43,8 @@ class NeuralStudent(ABC):
         self.context_length = min(known_lengths, default=_DEFAULT_CONTEXT_LENGTH)
         chosen = {"learning_rate", "passes", "batch_size", "gradient_checkpointing"}
         self.recipe = replace(self.recipe, **settings.model_dump(include=chosen, exclude_none=True))
-        if settings.passes:  # exactly so many, however few the traces
-            self.recipe = replace(self.recipe, passes_if_few=0, min_steps=0)
+        if settings.passes:
+            self.recipe = self.recipe.with_exactly(settings.passes)
         self._loaded_folder: Path | None = None
         self._is_loaded = True  # the network holds the weights of `_loaded_folder`
 
@@ -91,7 +91,7 @@ class NeuralStudent(ABC):
         if is_new_run:  # one that has begun cannot change its context
             lengths.require_that_most_fit()
         warnings, example = lengths.warnings(is_limit_known=max_trace_tokens is not None), lengths.longest_example()
-        one_step = replace(self.recipe, passes=1, passes_if_few=0, min_steps=0)
+        one_step = self.recipe.with_exactly(passes=1)
         try:
             self._fit([example], one_step, TrainingRun([], start=None, seed=0, scratch=folder), folder)
         except TooLargeError as error:

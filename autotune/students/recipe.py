@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class Recipe:
     fitted_token_loss: float  # and for a long trace, nats a token: its wording cannot all be foreseen
     full_rate_examples: float = math.inf  # with more examples than this, the rate and the decay fall
     gradient_checkpointing: bool | Literal["auto"] = "auto"
+
+    def with_exactly(self, passes: int) -> Self:
+        """So many passes, however few the examples."""
+        return replace(self, passes=passes, passes_if_few=0, min_steps=0)
 
     def passes_over(self, n_fresh: int) -> int:
         return max(self.passes, min(self.passes_if_few, ENOUGH_SHOWINGS // max(1, n_fresh)))
