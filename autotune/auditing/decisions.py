@@ -127,10 +127,10 @@ class Decisions(StepCheck):
                 "the pool's prompts, and no others, must be screened in order",
             )
             is_scored = [
-                (plan.doubts_gold and n_right == 0) if prompt.is_labelled else bool(plan.judges)
+                plan.needs_confidence(n_right) if prompt.is_labelled else bool(plan.judges)
                 for prompt, n_right in zip(prompts, part["rank"], strict=True)
             ]
-            rule = "unlabelled prompts and doubted failures, and no others, must be screened by confidence"
+            rule = "unlabelled prompts and doubted replies, and no others, must be screened by confidence"
             require(part["confidence"].is_not_null().to_list() == is_scored, "ranks", rule)
             first[n_seen : n_seen + len(part)] = n_seen + first_draws(prompts)
             n_seen += len(part)

@@ -146,6 +146,7 @@ class Uniform(Curriculum):
             retries=retries,
             shortlist=SHORTLIST if doubts_gold or (judges and history.edition.n_unlabelled) else 1,
             doubts_gold=doubts_gold,
+            doubts_reasoning=self.learns_gold and bool(judges) and not retries,  # a retry would pass for a trace
             gold_start=gold.start,
             n_gold=len(gold),
             max_tries=self.max_tries(history),

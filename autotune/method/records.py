@@ -105,6 +105,7 @@ class Plan:
     max_tries: int | None = None  # a prompt that the source fails so often in this round is put off
     shortlist: int = 1  # prompts to score by confidence for each that is accepted, the least sure first
     doubts_gold: bool = False  # failures that the last judge is sure of are shortlisted, as unlabelled prompts are
+    doubts_reasoning: bool = False  # the right answers that it is least sure of take the place of some failures
     gold_start: int = 0  # learn the gold answers of `n_gold` prompts from this position of the pool
     n_gold: int = 0
     checks_teacher: bool = False  # ask about labelled prompts, owned or not, to measure how often the teacher is wrong
@@ -112,6 +113,10 @@ class Plan:
     @property
     def gold_positions(self) -> range:
         return range(self.gold_start, self.gold_start + self.n_gold)
+
+    def needs_confidence(self, rank: int) -> bool:
+        """Whether screening scores the last judge's reply to a labelled prompt of this rank."""
+        return self.doubts_reasoning if rank else self.doubts_gold
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from autotune.method.records import Plan, Sampled
 from autotune.steps.output import StepOutput
 from autotune.steps.workbench import total
 
-SURE = 0.9  # the confidence from which a failure may well be the gold answer's
+SURE = 0.9  # from this confidence, a failure may well be the gold answer's, and a right answer is seldom luck
 
 
 @dataclass
@@ -40,7 +40,16 @@ class Acceptor:
 def accept(seed: int, plan: Plan, ranks: pl.DataFrame) -> pl.DataFrame:
     """Up to the quota, in the pool's order. Of those that have a confidence, the least sure."""
     chosen = Acceptor(seed, plan)(ranks).sort("confidence", nulls_last=False, maintain_order=True).head(plan.quota)
+    if plan.doubts_reasoning:
+        unsure = _unsure_right_answers(ranks).head(len(chosen) // 2)
+        chosen = pl.concat([chosen.head(len(chosen) - len(unsure)), unsure])
     return chosen.sort("position").select("position", "id", "key")
+
+
+def _unsure_right_answers(ranks: pl.DataFrame) -> pl.DataFrame:
+    """The least sure first. Their reasoning is often wrong, which a check of the answer cannot see."""
+    unsure = ranks.filter(pl.col("rank") > 0, pl.col("confidence") < SURE, pl.col("key").is_first_distinct())
+    return unsure.sort("confidence", maintain_order=True)
 
 
 def selection(plan: Plan, chosen: pl.DataFrame, retries: pl.DataFrame | None) -> StepOutput:

@@ -62,8 +62,9 @@ def _by_gold(workbench: Workbench, plan: Plan, prompts: list[Prompt], positions:
             f"{batch.verifier.fault}. Raise verifier.timeout, or have it return False for answers that take too long."
         )
     confidence = np.full(len(prompts), np.nan)
-    if plan.doubts_gold and len(failures := np.flatnonzero(ranks == 0)):
-        confidence[failures] = greedy_confidence(batch, plan.judges[-1], failures)
+    doubted_ranks = list(filter(plan.needs_confidence, range(len(plan.accept))))
+    if len(doubted := np.flatnonzero(np.isin(ranks, doubted_ranks))):
+        confidence[doubted] = greedy_confidence(batch, plan.judges[-1], doubted)
     return _table(batch, positions, consulted=consulted, rank=ranks, confidence=pl.Series(confidence, nan_to_null=True))
 
 
