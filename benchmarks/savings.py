@@ -39,7 +39,7 @@ def capped(traces: int, *arguments: object, **problem: float) -> Settings:
     return config | {"name": f"{config['name']}-at{traces}", "budget": {"traces": traces}}
 
 
-def pretrained(data: Path, method: str, epsilon: float, seed: int) -> Settings:
+def babi_with_retries(data: Path, method: str, epsilon: float, seed: int) -> Settings:
     split = {"validation": 500, "certificate": 800}  # so that the runs can be tightened as far as 5%
     return babi(data, f"babi-{method}-{seed}", method=method, epsilon=epsilon, seed=seed, split=split)
 
@@ -54,7 +54,7 @@ def rows(data: Path) -> dict[str, Row]:
         "mislabelled": Row(five, [0.1], partial(automaton, mislabelled=0.05)),
         "mislabelled-1": Row(five, [0.01], partial(capped, 1000, mislabelled=0.05)),
         "addition": Row(range(10, 13), [0.01, 0.002], addition, ["gentle recipe"]),
-        "babi-retries": Row(range(10, 11), [0.1], partial(pretrained, data)),
+        "babi-retries": Row(range(10, 11), [0.1], partial(babi_with_retries, data)),
     }
 
 

@@ -53,11 +53,14 @@ class StoredPrompts:
     def __len__(self) -> int:
         return self.size
 
-    def take(self, positions: Sequence[int]) -> list[Prompt]:
+    def rows(self, positions: Sequence[int]) -> Iterator[pl.DataFrame]:
+        """In order, a piece of one block at a time."""
         blocks, offsets = np.divmod(np.asarray(positions, np.int64), BLOCK_ROWS)
         cuts = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))
-        pieces = (self._block(int(blocks[start]))[offsets[start:end]] for start, end in pairwise(cuts))
-        prompts = [prompt for piece in pieces for prompt in tables.prompts_of(piece)]
+        return (self._block(int(blocks[start]))[offsets[start:end]] for start, end in pairwise(cuts))
+
+    def take(self, positions: Sequence[int]) -> list[Prompt]:
+        prompts = [prompt for piece in self.rows(positions) for prompt in tables.prompts_of(piece)]
         for i in np.flatnonzero(np.asarray(positions) >= self.n_labelled):
             prompts[i] = prompts[i]._replace(is_labelled=False)
         return prompts

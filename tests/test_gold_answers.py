@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 
 import autotune
 from autotune.config.students import PythonConfig
+from autotune.method.records import Plan
 from autotune.prompts.enlarging import used_prompts
 from autotune.steps.examples import bare_answer
+from autotune.steps.sampling import accept
+from autotune.storage import tables
 from autotune.storage.run import Run
 from autotune.students.huggingface import HuggingFaceStudent
 from autotune.students.python import PythonStudent
@@ -97,6 +100,41 @@ def test_an_unlabelled_prompt_has_no_answer_to_learn(prompts, shown):
 )
 def test_baselines_references_and_a_users_verifier_learn_no_gold(prompts, shown, change):
     assert run(toy.config(prompts, epsilon=0.2, **change)).n_gold == 0 == len(shown)
+
+
+def test_right_answers_that_the_student_is_unsure_of_are_bought_too(prompts, shown, monkeypatch):
+    def bluffed_and_taught():
+        return [prompt for prompt in set(toy.Memory.trained_on) if int(toy.number_of(prompt)) % 2 == 0]
+
+    config = toy.config(prompts, student={"kind": "python", "class": "toy:Bluffer"})
+    monkeypatch.setattr(PythonConfig, "learns_gold_answers", False)
+    assert run(config, "name=failures").certified and not bluffed_and_taught()
+    monkeypatch.setattr(PythonConfig, "learns_gold_answers", True)
+    result = run(config)
+    assert result.certified and 0.25 * result.n_cot < len(bluffed_and_taught()) <= 0.5 * result.n_cot
+    assert autotune.audit(result.path, replay=200, run_code=True).failures == []
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.none() | st.floats(0, 1), min_size=1, max_size=60), st.integers(1, 20))
+def test_the_least_sure_right_answers_take_at_most_half_of_the_failures_places(confidences, quota):
+    """None stands for a failure."""
+    places, zeros = range(len(confidences)), [0] * len(confidences)
+    ranks = tables.table(
+        "ranks",
+        **dict.fromkeys(("position", "id", "key"), places),
+        **dict.fromkeys(("consulted", "n_rollouts", "n_checks", "n_cut_off"), zeros),
+        rank=[int(confidence is not None) for confidence in confidences],
+        faulted=[False] * len(confidences),
+        confidence=confidences,
+    )
+    plan = Plan(0, 0, 0, quota=quota, judges=(0,), accept=(1.0, 0.0), doubts_reasoning=True)
+    failures = [i for i in places if confidences[i] is None][:quota]
+    chosen = accept(0, plan, ranks)["position"].to_list()
+    bought = sorted(confidences[i] for i in chosen if i not in failures)
+    unsure = sorted(confidence for confidence in confidences if confidence is not None and confidence < 0.9)
+    assert len(chosen) == len(failures) and chosen == sorted(set(chosen))
+    assert bought == unsure[: len(failures) // 2]
 
 
 def test_a_chat_keeps_its_turns_and_is_asked_in_the_last():

@@ -104,6 +104,18 @@ class Guesser(Memory):
         return [text.replace("none", "none" if seed % 2 else "few") for text, seed in texts]
 
 
+class Bluffer(Memory):
+    """Where it has not learned an even number, it is right without reasoning, and half of its samples are not."""
+
+    def generate(self, prompts):
+        bluffs = (f"Answer: {number_of(prompt) if int(number_of(prompt)) % 2 == 0 else 'none'}" for prompt in prompts)
+        return [self.traces.get(number_of(prompt), bluff) for prompt, bluff in zip(prompts, bluffs, strict=True)]
+
+    def sample(self, prompts, seeds):
+        texts = zip(self.generate(prompts), super().generate(prompts), seeds, strict=True)
+        return [greedy if seed % 2 else learned for greedy, learned, seed in texts]
+
+
 class Dunce(Memory):
     def train(self, examples, seed):
         pass

@@ -24,8 +24,7 @@ from autotune.prompts.same_questions import user_turns
 from autotune.prompts.spill import PromptTable, Texts
 from autotune.prompts.unlabelled import learned_turns
 from autotune.storage import tables
-from autotune.storage.deltas import BLOCK_ROWS
-from autotune.storage.run import Run
+from autotune.storage.run import Run, StoredPrompts
 
 
 def enlargement(
@@ -68,10 +67,8 @@ def used_prompts(run: Run) -> pl.DataFrame:
 def learned_gold(run: Run, edition: int) -> Iterator[pl.DataFrame]:
     """The rows of one edition's pool whose gold answers were learned."""
     plans = [round.plan for round in run.history.rounds if round.n_gold and round.plan.edition == edition]
-    positions = np.array([position for plan in plans for position in plan.gold_positions], np.int64)
-    blocks, places = np.divmod(positions, BLOCK_ROWS)
-    for block in np.unique(blocks):
-        yield run.editions[edition].stored("pool").block(int(block))[places[blocks == block]]
+    if isinstance(pool := run.prompts("pool", edition), StoredPrompts):  # a built-in problem's are never learned
+        yield from pool.rows([position for plan in plans for position in plan.gold_positions])
 
 
 def _reopened(run: Run, edition: Edition) -> NewEdition:
