@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from statistics import median
 
 import pytest
 import toy
@@ -76,6 +77,13 @@ def test_neither_a_round_without_traces_nor_an_enlargement_moves_the_place_in_th
     assert shown == side(after, "pool")[: after.n_gold]
 
 
+def test_a_round_that_gets_few_traces_learns_as_few_gold_answers(prompts, shown):
+    teacher = {"kind": "python", "function": "toy:one_in_four"}
+    result = run(toy.config(prompts, teacher=teacher, phases=1, weak_size=40))
+    n_kept = Run.open(result.path).history.total("n_kept")
+    assert 0 < n_kept < 40 and len(shown) == result.n_gold == 16 * n_kept
+
+
 def test_evaluate_counts_a_learned_answer_as_trained_on(prompts, shown):
     result = run(toy.config(prompts))
     assert autotune.evaluate(result.path, prompts, track=False).trained_on.n == len({*shown, *toy.Memory.trained_on})
@@ -111,7 +119,8 @@ def test_right_answers_that_the_student_is_unsure_of_are_bought_too(prompts, sho
     assert run(config, "name=failures").certified and not bluffed_and_taught()
     monkeypatch.setattr(PythonConfig, "learns_gold_answers", True)
     result = run(config)
-    assert result.certified and 0.25 * result.n_cot < len(bluffed_and_taught()) <= 0.5 * result.n_cot
+    assert result.certified and 0 < len(bluffed_and_taught()) <= 0.5 * result.n_cot
+    assert len(bluffed_and_taught()) == Run.open(result.path).history.total("n_unsure")
     assert autotune.audit(result.path, replay=200, run_code=True).failures == []
 
 
@@ -133,8 +142,9 @@ def test_the_least_sure_right_answers_take_at_most_half_of_the_failures_places(c
     chosen = accept(0, plan, ranks)["position"].to_list()
     bought = sorted(confidences[i] for i in chosen if i not in failures)
     unsure = sorted(confidence for confidence in confidences if confidence is not None and confidence < 0.9)
-    assert len(chosen) == len(failures) and chosen == sorted(set(chosen))
-    assert bought == unsure[: len(failures) // 2]
+    is_telling = bool(unsure) and median(confidence for confidence in confidences if confidence is not None) >= 0.5
+    assert bought == (unsure[: len(failures) // 2] if is_telling else [])
+    assert len(chosen) == min(quota, len(failures) + len(bought)) and chosen == sorted(set(chosen))
 
 
 def test_a_chat_keeps_its_turns_and_is_asked_in_the_last():

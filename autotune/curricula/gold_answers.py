@@ -1,4 +1,4 @@
-"""How many of the pool's gold answers a round learns, beside its traces.
+"""How many of the pool's gold answers a round learns beside its traces, and what it buys because of them.
 
 They cost nothing, and what a pretrained student learns by answering directly carries over to its reasoning.
 """
@@ -20,3 +20,11 @@ def next_positions(history: History, quota: int) -> range:
         round.n_gold for round in history.rounds if history.editions[round.plan.edition].digest == edition.digest
     )
     return range(start, min(start + ANSWERS_A_TRACE * quota, edition.n_unreserved))
+
+
+def doubts_reasoning(history: History, retries: int) -> bool:
+    """A student that has learned bare answers is often right after wrong reasoning, and failures do not show where.
+
+    Retries would solve such a prompt with the reasoning in doubt, and unlabelled prompts are already chosen by doubt.
+    """
+    return any(round.n_gold for round in history.rounds) and not retries and not history.edition.n_unlabelled

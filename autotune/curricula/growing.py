@@ -146,7 +146,7 @@ class Uniform(Curriculum):
             retries=retries,
             shortlist=SHORTLIST if doubts_gold or (judges and history.edition.n_unlabelled) else 1,
             doubts_gold=doubts_gold,
-            doubts_reasoning=self.learns_gold and bool(judges) and not retries,  # a retry would pass for a trace
+            doubts_reasoning=bool(judges) and self.learns_gold and gold_answers.doubts_reasoning(history, retries),
             gold_start=gold.start,
             n_gold=len(gold),
             max_tries=self.max_tries(history),

@@ -19,7 +19,8 @@ def doubts_gold(history: History) -> bool:
         return True
     n_disputed = n_answers = 0
     for round in reversed(history.rounds[history.replaced_at :]):
-        n_disputed, n_answers = n_disputed + round.queried.n_first_wrong, n_answers + round.queried.n_first_answers
+        n_disputed += round.queried.n_first_wrong
+        n_answers += max(0, round.queried.n_first_answers - round.sampled.n_unsure)  # count failures only
         if n_answers >= MIN_ANSWERS:
             return n_disputed > MOST_DISPUTED * n_answers
     return False

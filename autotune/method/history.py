@@ -42,9 +42,13 @@ class Round:
         return (*self.plan.voters, self.trained.model)
 
     @property
+    def gold_positions(self) -> range:
+        """In the pool, of the gold answers that were learned."""
+        return self.plan.gold_due(self.sampled, self.queried) if self.trained.n_examples else range(0)
+
+    @property
     def n_gold(self) -> int:
-        """Gold answers that were learned: none, if the round found no trace to train on."""
-        return self.plan.n_gold if self.trained.n_examples else 0
+        return len(self.gold_positions)
 
 
 @dataclass(frozen=True)

@@ -106,13 +106,18 @@ class Plan:
     shortlist: int = 1  # prompts to score by confidence for each that is accepted, the least sure first
     doubts_gold: bool = False  # failures that the last judge is sure of are shortlisted, as unlabelled prompts are
     doubts_reasoning: bool = False  # the right answers that it is least sure of take the place of some failures
-    gold_start: int = 0  # learn the gold answers of `n_gold` prompts from this position of the pool
+    gold_start: int = 0  # learn the gold answers of up to `n_gold` prompts from this position of the pool
     n_gold: int = 0
     checks_teacher: bool = False  # ask about labelled prompts, owned or not, to measure how often the teacher is wrong
 
     @property
     def gold_positions(self) -> range:
         return range(self.gold_start, self.gold_start + self.n_gold)
+
+    def gold_due(self, sampled: Sampled, queried: Queried) -> range:
+        """As large a part of those as the round got of its traces: too few traces could not restore the reasoning."""
+        n_traces = sampled.n_solved + queried.n_kept
+        return self.gold_positions[: self.n_gold * n_traces // max(1, self.quota)]
 
     def needs_confidence(self, rank: int) -> bool:
         """Whether screening scores the last judge's reply to a labelled prompt of this rank."""
@@ -137,6 +142,7 @@ class Sampled:
     n_student: int = 0
     n_verifier: int = 0
     n_cut_off: int = 0
+    n_unsure: int = 0  # of `n_selected`: answered rightly, and selected for the student's doubt
 
     @property
     def n_accepted(self) -> int:

@@ -66,9 +66,9 @@ def used_prompts(run: Run) -> pl.DataFrame:
 
 def learned_gold(run: Run, edition: int) -> Iterator[pl.DataFrame]:
     """The rows of one edition's pool whose gold answers were learned."""
-    plans = [round.plan for round in run.history.rounds if round.n_gold and round.plan.edition == edition]
+    rounds = [round for round in run.history.rounds if round.plan.edition == edition]
     if isinstance(pool := run.prompts("pool", edition), StoredPrompts):  # a built-in problem's are never learned
-        yield from pool.rows([position for plan in plans for position in plan.gold_positions])
+        yield from pool.rows([position for round in rounds for position in round.gold_positions])
 
 
 def _reopened(run: Run, edition: Edition) -> NewEdition:

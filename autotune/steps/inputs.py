@@ -84,7 +84,9 @@ def to_train(run: Run, plan: Plan) -> TrainingSet:
 
 
 def _answers_of(run: Run, plan: Plan) -> list[Example]:
-    prompts = run.prompts("pool").take(plan.gold_positions) if plan.n_gold else []
+    sampled, queried = (run.by_round[plan.round, kind].record for kind in (Sampled, Queried))
+    assert isinstance(sampled, Sampled) and isinstance(queried, Queried)
+    prompts = run.prompts("pool").take(plan.gold_due(sampled, queried)) if plan.n_gold else []
     return [bare_answer(prompt, run.components.verifier) for prompt in prompts]
 
 

@@ -42,13 +42,17 @@ def accept(seed: int, plan: Plan, ranks: pl.DataFrame) -> pl.DataFrame:
     chosen = Acceptor(seed, plan)(ranks).sort("confidence", nulls_last=False, maintain_order=True).head(plan.quota)
     if plan.doubts_reasoning:
         unsure = _unsure_right_answers(ranks).head(len(chosen) // 2)
-        chosen = pl.concat([chosen.head(len(chosen) - len(unsure)), unsure])
-    return chosen.sort("position").select("position", "id", "key")
+        chosen = pl.concat([chosen.head(plan.quota - len(unsure)), unsure])
+    return chosen.sort("position").select("position", "id", "key", "rank")
 
 
 def _unsure_right_answers(ranks: pl.DataFrame) -> pl.DataFrame:
-    """The least sure first. Their reasoning is often wrong, which a check of the answer cannot see."""
-    unsure = ranks.filter(pl.col("rank") > 0, pl.col("confidence") < SURE, pl.col("key").is_first_distinct())
+    """The least sure first. Their reasoning is often wrong, which a check of the answer cannot see.
+
+    There are none if most right replies are unlikely, as in free prose: doubt is then about the wording.
+    """
+    right = ranks.filter(pl.col("rank") > 0, pl.col("key").is_first_distinct())
+    unsure = right.filter(pl.col("confidence") < SURE, pl.col("confidence").median() >= 1 / 2)
     return unsure.sort("confidence", maintain_order=True)
 
 
@@ -56,8 +60,10 @@ def selection(plan: Plan, chosen: pl.DataFrame, retries: pl.DataFrame | None) ->
     """The accepted prompts that go to the source: those that no retry has solved."""
     aborted = len(chosen) < plan.quota  # equation 12
     cursor = chosen["position"][-1] + 1 if len(chosen) and not aborted else plan.start + plan.length
+    n_unsure = int((chosen["rank"] > 0).sum()) if plan.doubts_reasoning else 0
+    chosen = chosen.drop("rank")
     if retries is None:
-        return StepOutput(Sampled(len(chosen), aborted, cursor), {"selected": chosen})
+        return StepOutput(Sampled(len(chosen), aborted, cursor, n_unsure=n_unsure), {"selected": chosen})
     selected = chosen.join(retries.drop_nulls("trace"), on="key", how="anti", maintain_order="left")
     record = Sampled(
         n_selected=len(selected),
