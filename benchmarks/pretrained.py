@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +21,13 @@ from benchmarks.grading import Grade, grade
 from benchmarks.variants import varied
 
 BASELINE = "uniform"
+UNCHOSEN = "uniform, gold answers"  # against this, a saving is that of choosing the prompts alone
 OURS = {"counterexample": plots.GREEN, "counterexample, gold answers": plots.BLUE}  # with their colours
-CONTENDERS = (*OURS, BASELINE, "uniform, gold answers", "answer-only")
+CONTENDERS = (*OURS, BASELINE, UNCHOSEN, "answer-only")
 SEEDS = (11, 12)  # the defaults were chosen on 10
 EPSILON = 0.1
+FIRST_ANSWERS = 3072  # of `answer-only`: as many examples as the first round with gold answers trains on
+MOST_ANSWERS = 8 * FIRST_ANSWERS
 
 
 class DataSet(NamedTuple):
@@ -53,6 +55,7 @@ def config_of(data: Path, data_set: str, contender: str, seed: int) -> Settings:
     config = pretrained(data, data_set, f"{data_set}-{method}-{seed}", method=method, seed=seed, split=split)
     if method == "answer-only":  # its examples are free, so a new one is better than another pass
         config["student"] |= {"passes": 1}
+        config |= {"weak_size": FIRST_ANSWERS, "budget": {"traces": MOST_ANSWERS}}
     elif most := DATA_SETS[data_set].most_traces:
         config["budget"] = {"traces": most}
     config["student"] |= {"gold_answers": bool(variant)}  # a baseline heeds this only with its variant in force
@@ -102,17 +105,19 @@ def show_curves(title: str, curves: Mapping[str, list[Point]]) -> None:
     show(title, ["method", "traces", "gold answers", "training steps", "seconds", "test error", "sound"], lines)
 
 
-def show_savings(title: str, curves: Mapping[str, list[Point]], errors: Sequence[float]) -> None:
+def show_savings(title: str, curves: Mapping[str, list[Point]], baseline: str, errors: Sequence[float]) -> None:
     """Each method's first model that has the error."""
     lines = []
-    for name, error in product(OURS, (*errors, *(point.error for point in curves[BASELINE][-1:]))):
-        ours, theirs = (next((p for p in curves[own] if p.error <= error), None) for own in (name, BASELINE))
-        if ours and theirs:
-            ratios = f"{theirs.n_traces / ours.n_traces:.1f}", f"{ours.seconds / theirs.seconds:.2f}"
-            lines.append((name, percent(error), *ratios, f"{percent(ours.soundness)} and {percent(theirs.soundness)}"))
-        else:
-            lines.append((name, percent(error), "not reached by both", "", ""))
-    show(title, ["method", "test error", "times fewer traces", "times the seconds", "sound, ours and theirs"], lines)
+    for name in filter(curves.get, OURS):
+        for error in (*errors, *(points[-1].error for points in (curves[name], curves[baseline]))):
+            ours, theirs = (next((p for p in curves[own] if p.error <= error), None) for own in (name, baseline))
+            cells = ["not reached by both", "", ""]
+            if ours and theirs:
+                ratios = f"{theirs.n_traces / ours.n_traces:.1f}", f"{ours.seconds / theirs.seconds:.2f}"
+                cells = [*ratios, f"{percent(ours.soundness)} and {percent(theirs.soundness)}"]
+            lines.append((name, percent(error), *cells))
+    header = ["method", "test error", "times fewer traces", "times the seconds", "sound, ours and theirs"]
+    show(f"{title}: to the same error as {baseline}", header, lines)
 
 
 def show_certificates(title: str, configs: Mapping[str, Settings]) -> None:
@@ -122,7 +127,7 @@ def show_certificates(title: str, configs: Mapping[str, Settings]) -> None:
         (name, r.stop_reason or "unfinished", f"{r.n_cot:,}", f"{r.n_student:,}", f"{r.seconds:,.0f}")
         for name, r in results.items()
     ]
-    show(title, ["method", "ended", "traces", "screening rollouts", "seconds"], lines)
+    show(title, ["method", "ended", "traces or bare answers", "screening rollouts", "seconds"], lines)
 
 
 def plot(data_set: str, by_seed: Sequence[Mapping[str, list[Point]]]) -> None:
@@ -149,7 +154,8 @@ def main() -> None:
             if any(curves.values()):
                 title = f"{data_set}, seed {seed}"
                 show_curves(title, curves)
-                show_savings(f"{title}: to the same error", curves, DATA_SETS[data_set].errors)
+                for baseline in filter(curves.get, (BASELINE, UNCHOSEN)):
+                    show_savings(title, curves, baseline, DATA_SETS[data_set].errors)
                 show_certificates(f"{title}: to a certified {percent(EPSILON)}", configs)
                 by_seed.append(curves)
         if by_seed:

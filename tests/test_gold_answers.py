@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import autotune
 from autotune.config.students import PythonConfig
+from autotune.errors import RunWarning
 from autotune.method.records import Plan
 from autotune.prompts.enlarging import used_prompts
 from autotune.steps.examples import bare_answer
@@ -107,7 +108,8 @@ def test_an_unlabelled_prompt_has_no_answer_to_learn(prompts, shown):
     ],
 )
 def test_baselines_references_and_a_users_verifier_learn_no_gold(prompts, shown, change):
-    assert run(toy.config(prompts, epsilon=0.2, **change)).n_gold == 0 == len(shown)
+    with pytest.warns(RunWarning, match="student.gold_answers has no effect"):
+        assert run(toy.config(prompts, epsilon=0.2, **change)).n_gold == 0 == len(shown)
 
 
 def test_right_answers_that_the_student_is_unsure_of_are_bought_too(prompts, shown, monkeypatch):

@@ -72,7 +72,7 @@ def prepare(
     if is_same and not new_edition and not is_reopened and not certificate.has_work(history):
         return Prepared(components, sheet=sheet)
     generator = components.source.generator
-    warnings += [] if is_same else generator.probe()
+    warnings += [] if is_same else [*generator.probe(), *_unused_gold_answers(components)]
     meanwhile()
     student, versions = components.student, json.dumps(current_versions())
     if new_edition or not is_same:
@@ -93,6 +93,15 @@ def prepare(
         has_confidence=student.load(None).evidence is not None,
     )
     return Prepared(components, configured, new_edition, warnings, sheet)
+
+
+def _unused_gold_answers(components: Components) -> list[str]:
+    if components.config.student.learns_gold_answers and not components.curriculum.learns_gold:
+        return [
+            'student.gold_answers has no effect on this run. It needs method = "counterexample", [prompts], a '
+            "[teacher], and a verifier other than `python`."
+        ]
+    return []
 
 
 def read_again(run: Run, prepared: Prepared) -> Prepared:
