@@ -94,7 +94,9 @@ def test_an_unlabelled_prompt_has_no_answer_to_learn(prompts, shown):
     toy.write(prompts, toy.rows(600))
     logs = toy.write("logs.jsonl", [{"question": row["question"]} for row in toy.rows(2000, start=10_000)])
     teacher = {"kind": "python", "function": "toy:teacher"}
-    run(toy.config(prompts, teacher=teacher, weak_size=64, split={"certificate": 100}), f"prompts.unlabelled={logs}")
+    config = toy.config(prompts, teacher=teacher, weak_size=64, split={"certificate": 100})
+    rounds = Run.open(run(config, f"prompts.unlabelled={logs}").path).history.rounds
+    assert not any(round.plan.doubts_reasoning for round in rounds)
     assert shown and set(shown) <= {row["question"] for row in toy.rows(600)}
 
 
