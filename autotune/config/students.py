@@ -96,7 +96,7 @@ class HuggingFaceConfig(NeuralConfig, NamesModel):
     template: Template | None = None
     """The user's turn, with `{prompt}` in it. Default: the bare prompt, or the teachers' default with `self`."""
     gold_answers: bool = False
-    """Also learn the pool's gold answers. An error takes fewer traces; at a high one, reasoning is less sound."""
+    """Also learn the pool's gold answers. This saves traces, but a loose epsilon leaves reasoning less sound."""
 
     @property
     def learns_gold_answers(self) -> bool:
